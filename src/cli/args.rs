@@ -1,0 +1,65 @@
+//! The shape of the command line.
+
+use std::ffi::OsString;
+
+use clap::Parser;
+
+use super::options::Options;
+
+const EXAMPLES: &str = "\
+Examples:
+  sandbox-run -- bash                           a shell that can write only this directory
+  sandbox-run -p ci -- make test                the same, without a network
+  sandbox-run -p fleet -- git push              with ~/.netrc and your git identity
+  sandbox-run --grant ../lib -e API_KEY -- agent
+  sandbox-run --hide '**/.env' --timeout 10m -- agent
+  sandbox-run explain -p review ~/.ssh          what is a path's access, and why?
+
+Exit status is the command's, or: 123 its work could not be saved, 124 timeout,
+125 the sandbox could not start, 126 not executable, 127 not found.";
+
+/// Runs a command in a sandbox where it sees and changes only what its policy lists.
+#[derive(Parser)]
+#[command(
+    name = "sandbox-run",
+    version,
+    after_help = EXAMPLES,
+    override_usage = "sandbox-run [OPTIONS] -- COMMAND [ARG]...\n       sandbox-run SUBCOMMAND",
+    subcommand_help_heading = "Subcommands",
+    args_conflicts_with_subcommands = true,
+    subcommand_negates_reqs = true,
+    arg_required_else_help = true,
+    args_override_self = true
+)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub subcommand: Option<Subcommand>,
+    /// Show diagnostics
+    #[arg(short, long, global = true)]
+    pub verbose: bool,
+    /// Show only warnings and errors
+    #[arg(short, long, global = true)]
+    pub quiet: bool,
+    /// The command and its arguments
+    #[arg(last = true, required = true, value_name = "COMMAND")]
+    pub command: Vec<OsString>,
+    #[command(flatten)]
+    pub options: Options,
+}
+
+#[derive(clap::Subcommand)]
+pub enum Subcommand {
+    /// Show the policy that these options give, or one path's access
+    Explain(Box<super::explain::Args>),
+    /// Try what this host can enforce, and name each obstacle
+    Doctor {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// List and show profiles
+    #[command(subcommand)]
+    Profile(super::profile::Command),
+    /// Print a completion script
+    Completions { shell: clap_complete::Shell },
+}

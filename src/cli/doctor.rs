@@ -1,0 +1,105 @@
+//! `sandbox-run doctor`: finds out by trying.
+
+use std::process::{Command, Stdio};
+
+use serde::Serialize;
+
+use super::explain::GapReport;
+use super::options::Options;
+use super::{print, print_json, table};
+use crate::error::{Cannot, Error, Result};
+use crate::launch::Sandbox;
+use crate::plan;
+use crate::policy::places::{INSIDE_BIN, Places};
+
+#[derive(Serialize)]
+struct Report {
+    /// A sandbox can be started.
+    ok: bool,
+    kernel: String,
+    /// 0 without a usable Landlock.
+    landlock_abi: u32,
+    checks: Vec<Check>,
+    gaps: Vec<GapReport>,
+}
+
+#[derive(Serialize)]
+struct Check {
+    name: &'static str,
+    ok: bool,
+    detail: String,
+    remedy: Option<String>,
+}
+
+impl Check {
+    fn new(name: &'static str, outcome: Result<String>) -> Self {
+        let (ok, text) = (outcome.is_ok(), outcome.unwrap_or_else(|error| error.to_string()));
+        let mut lines = text.lines().map(|line| line.trim().trim_start_matches("sandbox-run: ").to_owned());
+        Self { name, ok, detail: lines.next().unwrap_or_default(), remedy: lines.next() }
+    }
+}
+
+pub fn run(json: bool) -> Result<u8> {
+    let scratch = tempfile::tempdir().cannot("create a scratch directory")?;
+    let abi = plan::landlock_abi();
+    let mut checks = vec![Check::new("landlock", abi.clone().map(|abi| format!("ABI {abi}")))];
+    for (name, network, enforced) in [
+        ("sandbox", "host", "namespaces, mounts, Landlock and seccomp"),
+        ("network", "none", "a private network namespace"),
+    ] {
+        if checks.iter().all(|check| check.ok) {
+            checks.push(Check::new(name, try_launch(scratch.path(), network).map(|()| enforced.to_owned())));
+        }
+    }
+
+    let mut options = Options::default();
+    options.cwd = Some(scratch.path().into());
+    let gaps = match options.policy(&Places::find()).and_then(|policy| Sandbox::fit(policy, &Vec::new())) {
+        Ok(sandbox) => GapReport::all(&sandbox),
+        Err(error) => {
+            checks.extend(abi.is_ok().then(|| Check::new("profiles", Err(error))));
+            Vec::new()
+        }
+    };
+    let kernel = rustix::system::uname().release().to_string_lossy().into_owned();
+    let report = Report {
+        ok: checks.iter().all(|check| check.ok),
+        kernel,
+        landlock_abi: abi.unwrap_or(0),
+        checks,
+        gaps,
+    };
+    if json { print_json(&report) } else { print(render(&report)) }?;
+    Ok(u8::from(!report.ok))
+}
+
+/// A real launch, so that `doctor` and a failed run give the same diagnosis.
+fn try_launch(directory: &std::path::Path, network: &str) -> Result<()> {
+    let output = Command::new(std::env::current_exe().cannot("find this program")?)
+        .args(["--profile", "base", "--net", network, "--cwd"])
+        .arg(directory)
+        .args(["--", &format!("{INSIDE_BIN}/sandbox-run"), "--version"])
+        .stdin(Stdio::null())
+        .output()
+        .cannot("start a trial run")?;
+    match String::from_utf8_lossy(&output.stderr) {
+        _ if output.status.success() => Ok(()),
+        said if said.is_empty() => Err(Error::new(format!("a trial run ended with {}", output.status))),
+        said => Err(Error::new(said)),
+    }
+}
+
+fn render(report: &Report) -> String {
+    let mut rows = vec![["".to_owned(), "kernel".to_owned(), report.kernel.clone()]];
+    let mut add = |status: &str, name: &str, detail: &str, remedy: Option<&str>| {
+        rows.push([status.to_owned(), name.to_owned(), detail.to_owned()]);
+        rows.extend(remedy.map(|remedy| [String::new(), String::new(), format!("remedy: {remedy}")]));
+    };
+    for check in &report.checks {
+        add(if check.ok { "ok" } else { "FAILED" }, check.name, &check.detail, check.remedy.as_deref());
+    }
+    for gap in &report.gaps {
+        add("gap", &gap.name, gap.detail, Some(gap.remedy));
+    }
+    table("", &rows)
+}

@@ -1,0 +1,314 @@
+//! `sandbox-run explain`: the policy and the plan, or one path's access.
+//!
+//! The fields of the reports are a public interface. Add to them; never rename one.
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use serde::Serialize;
+
+use super::options::Options;
+use super::{print, print_json, table};
+use crate::error::{Cannot, Result};
+use crate::launch::{self, Sandbox};
+use crate::plan::{Action, Rights, Step, gaps};
+use crate::policy::path::RealPath;
+use crate::policy::places::Places;
+use crate::policy::{Access, OWN_CONFIG, OWN_STATE, Policy, Source, Verdict, environment, name_of};
+use crate::text::{quote, show};
+
+#[derive(clap::Args)]
+#[command(args_override_self = true)]
+pub struct Args {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    /// Explain only this path
+    path: Option<PathBuf>,
+    /// The command that would be run, so that a run's line can be explained as it is
+    #[arg(last = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
+    #[command(flatten)]
+    options: Options,
+}
+
+pub fn run(args: Args) -> Result<u8> {
+    let descriptors = launch::descriptors(&args.options.keep_fd)?;
+    let places = Places::find();
+    let sandbox = Sandbox::fit(args.options.policy(&places)?, &descriptors)?;
+    if let Some(path) = args.path {
+        let path = std::path::absolute(&path).cannot(format_args!("resolve \"{}\"", show(&path)))?;
+        let report = PathReport::new(&sandbox, &places, &places.tracer.trace(&RealPath::new("/"), path).real);
+        return if args.json { print_json(&report) } else { print(report.render()) };
+    }
+    let report = Report::new(&sandbox)?;
+    if args.json { print_json(&report) } else { print(report.render()) }
+}
+
+#[derive(Serialize)]
+struct Report {
+    profiles: Vec<String>,
+    working_dir: PathEntry,
+    paths: Vec<PathEntry>,
+    alerts: Vec<PathEntry>,
+    skipped: Vec<SkippedEntry>,
+    env: Vec<Variable>,
+    network: NetworkEntry,
+    timeout_seconds: Option<f64>,
+    gaps: Vec<GapReport>,
+    landlock_abi: u32,
+    seccomp_denies: Vec<&'static str>,
+    mounts: Vec<Mount>,
+}
+
+#[derive(Serialize)]
+struct PathEntry {
+    path: String,
+    access: &'static str,
+    source: String,
+}
+
+#[derive(Serialize)]
+struct SkippedEntry {
+    path: String,
+    reason: String,
+    source: String,
+}
+
+/// Without its value, which may be a secret.
+#[derive(Serialize)]
+struct Variable {
+    name: String,
+    source: String,
+}
+
+#[derive(Serialize)]
+struct NetworkEntry {
+    mode: String,
+    source: String,
+}
+
+#[derive(Serialize)]
+pub struct GapReport {
+    pub name: String,
+    pub accepted: bool,
+    pub detail: &'static str,
+    pub remedy: &'static str,
+}
+
+#[derive(Serialize)]
+struct Mount {
+    path: String,
+    kind: &'static str,
+    landlock: Option<Rights>,
+}
+
+fn access_name(verdict: Verdict<'_>) -> &'static str {
+    match (verdict, verdict.access()) {
+        (Verdict::Hidden(..), _) => "hidden",
+        (Verdict::Private(_), _) => "private",
+        (_, Some(Access::Write)) => "write",
+        (_, Some(Access::Read)) => "read",
+        (_, None) => "none",
+    }
+}
+
+impl PathEntry {
+    fn new(policy: &Policy, path: &RealPath, source: &Source) -> Self {
+        Self { path: path.to_string(), access: access_name(policy.verdict(path)), source: source.to_string() }
+    }
+
+    /// The entry for `path`, if something at that very path decides its access.
+    fn deciding(policy: &Policy, path: &RealPath) -> Option<Self> {
+        let lift = [&policy.hidden, &policy.protected]
+            .into_iter()
+            .find_map(|mask| mask.marks().get(path).filter(|mark| !mark.on));
+        let grant = policy.grants.get(path).map(|grant| &grant.source);
+        let source = match policy.verdict(path) {
+            Verdict::Hidden(at, source) | Verdict::Protected(at, source) => {
+                (at == path || grant.is_some()).then_some(source)
+            }
+            Verdict::Granted(..) => grant.or(lift.map(|mark| &mark.source)),
+            Verdict::Private(_) | Verdict::Outside => grant,
+        };
+        source.map(|source| Self::new(policy, path, source))
+    }
+}
+
+impl GapReport {
+    pub fn all(sandbox: &Sandbox) -> Vec<Self> {
+        let report = |gap| {
+            let (detail, remedy) = gaps::describe(gap);
+            Self {
+                name: name_of(&gap),
+                accepted: sandbox.policy.accepted_gaps.contains(&gap),
+                detail,
+                remedy,
+            }
+        };
+        sandbox.gaps.iter().copied().map(report).collect()
+    }
+}
+
+impl Mount {
+    fn of(step: &Step) -> Option<Self> {
+        let kind = match &step.action {
+            Action::Directory { .. } if step.rule.is_some() => "directory",
+            Action::Directory { .. } | Action::Placeholder => return None,
+            Action::Link(_) => "link",
+            Action::Bind { access: Access::Write, .. } => "bind",
+            Action::Bind { .. } => "bind-read-only",
+            Action::BindDisowned => "bind-disowned",
+            Action::Device => "device",
+            Action::Pin => "pin",
+            Action::Protect => "protect",
+            Action::Hide | Action::HideAllBut => "hide",
+            Action::Scratch => "tmpfs",
+            Action::Proc(_) => "proc",
+            Action::Terminals => "devpts",
+        };
+        Some(Self { path: step.path.to_string(), kind, landlock: step.rule })
+    }
+}
+
+impl Report {
+    fn new(sandbox: &Sandbox) -> Result<Self> {
+        let policy = &sandbox.policy;
+        let plan = sandbox.plan(&RealPath::new("/"))?;
+        let marks = policy.hidden.marks().keys().chain(policy.protected.marks().keys());
+        let paths: BTreeSet<&RealPath> =
+            policy.grants.keys().chain(marks.filter(|path| path.symlink_metadata().is_ok())).collect();
+        let absent = plan.absent.iter().filter_map(|path| PathEntry::deciding(policy, path)).map(|entry| {
+            SkippedEntry {
+                path: entry.path,
+                reason: "it does not exist, so it cannot be guarded; a warning follows if it appears"
+                    .to_owned(),
+                source: entry.source,
+            }
+        });
+        let skipped = policy.skipped.iter().map(|skipped| SkippedEntry {
+            path: skipped.entry.clone(),
+            reason: skipped.reason.clone(),
+            source: skipped.source.to_string(),
+        });
+        let alerts =
+            policy.alerts.iter().filter(|(path, _)| policy.verdict(path).access() == Some(Access::Write));
+        let env = environment::build(policy).into_iter();
+        Ok(Self {
+            profiles: policy.profiles.clone(),
+            working_dir: PathEntry::new(policy, &policy.working_dir.value, &policy.working_dir.source),
+            paths: paths.into_iter().filter_map(|path| PathEntry::deciding(policy, path)).collect(),
+            alerts: alerts.map(|(path, source)| PathEntry::new(policy, path, source)).collect(),
+            skipped: skipped.chain(absent).collect(),
+            env: env
+                .map(|(name, value)| Variable {
+                    name: show(&name).to_string(),
+                    source: value.source.to_string(),
+                })
+                .collect(),
+            network: NetworkEntry {
+                mode: name_of(&policy.network.value),
+                source: policy.network.source.to_string(),
+            },
+            timeout_seconds: policy.timeout.as_ref().map(|timeout| timeout.value.as_secs_f64()),
+            gaps: GapReport::all(sandbox),
+            landlock_abi: plan.landlock_abi,
+            seccomp_denies: plan.filter.summary(),
+            mounts: plan.steps.iter().filter_map(Mount::of).collect(),
+        })
+    }
+
+    fn render(&self) -> String {
+        fn section<T, const N: usize>(title: &str, items: &[T], row: impl Fn(&T) -> [&str; N]) -> String {
+            let rows: Vec<_> = items.iter().map(|item| row(item).map(str::to_owned)).collect();
+            if rows.is_empty() { String::new() } else { format!("\n{title}\n{}", table("  ", &rows)) }
+        }
+        let PathEntry { path, access, source } = &self.working_dir;
+        let mut head = vec![
+            ["Profiles".to_owned(), self.profiles.join(", ")],
+            ["Working directory".to_owned(), format!("{path} ({access}; {source})")],
+            ["Network".to_owned(), format!("{} ({})", self.network.mode, self.network.source)],
+        ];
+        head.extend(self.timeout_seconds.map(|seconds| ["Timeout".to_owned(), format!("{seconds} s")]));
+        head.push(["Landlock".to_owned(), format!("ABI {}", self.landlock_abi)]);
+        head.push(["Seccomp denies".to_owned(), self.seccomp_denies.join(", ")]);
+        let mounts: Vec<_> = self
+            .mounts
+            .iter()
+            .map(|mount| (mount, mount.landlock.as_ref().map(name_of).unwrap_or_default()))
+            .collect();
+        [
+            table("", &head),
+            section("Paths", &self.paths, |entry| [entry.access, &entry.path, &entry.source]),
+            section("Changes are reported", &self.alerts, |entry| [&entry.path, &entry.source]),
+            section("Variables", &self.env, |variable| [&variable.name, &variable.source]),
+            section("Skipped", &self.skipped, |entry| [&entry.path, &entry.source, &entry.reason]),
+            section("Gaps", &self.gaps, |gap| {
+                [&gap.name, if gap.accepted { "accepted" } else { "REFUSED" }, gap.detail]
+            }),
+            section("Mounts and Landlock rules, in order", &mounts, |(mount, rule)| {
+                [mount.kind, &mount.path, rule]
+            }),
+        ]
+        .concat()
+    }
+}
+
+#[derive(Serialize)]
+struct PathReport {
+    path: String,
+    access: &'static str,
+    reason: String,
+    /// The flag that gives more access, if one does.
+    remedy: Option<String>,
+}
+
+impl PathReport {
+    fn new(sandbox: &Sandbox, places: &Places, path: &RealPath) -> Self {
+        let policy = &sandbox.policy;
+        let verdict = policy.verdict(path);
+        let lift = |flag: &str, at: &RealPath, source: &Source| {
+            let is_ours = [OWN_CONFIG, OWN_STATE].iter().any(|reason| *source == Source::rule(reason));
+            (!is_ours).then(|| format!("{flag} {}", quote(&**at)))
+        };
+        let grant = |access| Some(places.flag_for(path, access));
+        let (access, reason, remedy) = match verdict {
+            Verdict::Outside if path.starts_with("/proc") || path.starts_with("/dev") => {
+                ("private", "the sandbox has its own /proc and /dev".to_owned(), None)
+            }
+            Verdict::Outside => ("none", "no grant covers it".to_owned(), grant(Access::Read)),
+            Verdict::Private(at) if at != path && path.symlink_metadata().is_ok() => {
+                ("none", format!("no grant covers it, and {at} is the sandbox's own"), grant(Access::Read))
+            }
+            Verdict::Private(at) => (
+                "private",
+                format!("{at} is the sandbox's own, so the host sees no change there"),
+                grant(Access::Write),
+            ),
+            Verdict::Hidden(at, source) => {
+                ("hidden", format!("{at} is hidden ({source})"), lift("--unhide", at, source))
+            }
+            Verdict::Protected(at, source) if at.symlink_metadata().is_err() => (
+                "write",
+                format!("{at} is protected ({source}) but does not exist; a warning follows if it appears"),
+                None,
+            ),
+            Verdict::Protected(at, source) => {
+                ("read", format!("{at} is protected ({source})"), lift("--unprotect", at, source))
+            }
+            Verdict::Granted(at, held) => {
+                let alert = if policy.alerts.contains_key(path) { ", and a change is reported" } else { "" };
+                let remedy = grant(Access::Write).filter(|_| held.access == Access::Read);
+                (access_name(verdict), format!("{at} is granted ({}){alert}", held.source), remedy)
+            }
+        };
+        Self { path: path.to_string(), access, reason, remedy }
+    }
+
+    fn render(&self) -> String {
+        let remedy =
+            self.remedy.as_ref().map(|remedy| format!("  change it with: {remedy}\n")).unwrap_or_default();
+        format!("{}: {}\n  {}\n{remedy}", self.path, self.access, self.reason)
+    }
+}

@@ -1,0 +1,69 @@
+//! The command line: arguments, one file for each subcommand, and printing.
+
+mod args;
+mod doctor;
+mod explain;
+mod log;
+mod options;
+mod profile;
+mod run;
+
+use std::io::Write;
+
+use clap::{CommandFactory, Parser};
+
+use self::args::{Cli, Subcommand};
+use crate::error::{Cannot, Result};
+
+/// Our own failure, usage included. The command never started.
+const FAILURE: u8 = 125;
+
+pub fn main() -> u8 {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(usage) => {
+            let _ = usage.print();
+            let _ = std::io::stdout().flush();
+            return if usage.use_stderr() { FAILURE } else { 0 };
+        }
+    };
+    log::install(cli.verbose, cli.quiet);
+    let status = match cli.subcommand {
+        None => run::run(cli.options, cli.command),
+        Some(Subcommand::Explain(args)) => explain::run(*args),
+        Some(Subcommand::Doctor { json }) => doctor::run(json),
+        Some(Subcommand::Profile(command)) => profile::run(command),
+        Some(Subcommand::Completions { shell }) => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "sandbox-run", &mut script);
+            print(script)
+        }
+    };
+    status.unwrap_or_else(|error| {
+        tracing::error!("{error}");
+        FAILURE
+    })
+}
+
+/// Writes a subcommand's output, and returns the status of success.
+fn print(output: impl AsRef<[u8]>) -> Result<u8> {
+    let mut stdout = std::io::stdout();
+    stdout.write_all(output.as_ref()).and_then(|()| stdout.flush()).cannot("write to standard output")?;
+    Ok(0)
+}
+
+fn print_json(value: &impl serde::Serialize) -> Result<u8> {
+    print(serde_json::to_string_pretty(value).cannot("write JSON")? + "\n")
+}
+
+/// Rows in aligned columns. One very wide cell does not push the others aside.
+fn table<const N: usize>(indent: &str, rows: &[[String; N]]) -> String {
+    let widths: [usize; N] = std::array::from_fn(|column| {
+        rows.iter().map(|row| row[column].chars().count()).filter(|&width| width <= 60).max().unwrap_or(0)
+    });
+    let line = |row: &[String; N]| {
+        let cells: Vec<_> = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        format!("{indent}{}\n", cells.join("  ").trim_end())
+    };
+    rows.iter().map(line).collect()
+}

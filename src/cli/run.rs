@@ -1,0 +1,51 @@
+//! `sandbox-run [OPTIONS] -- COMMAND`.
+
+use std::ffi::OsString;
+
+use rustix::process::{DumpableBehavior, set_dumpable_behavior};
+
+use super::options::Options;
+use crate::error::Result;
+use crate::launch::{self, Ending, Outcome, Sandbox, diagnose};
+use crate::policy::places::Places;
+use crate::sys::signal;
+
+const UNSAVED: u8 = 123;
+const TIMED_OUT: u8 = 124;
+const NOT_EXECUTABLE: u8 = 126;
+const NOT_FOUND: u8 = 127;
+
+pub fn run(options: Options, argv: Vec<OsString>) -> Result<u8> {
+    let descriptors = launch::descriptors(&options.keep_fd)?;
+    let places = Places::find();
+    let mut sandbox = Sandbox::fit(options.policy(&places)?, &descriptors)?;
+    let Outcome { ending, unsaved } = sandbox.run(&places, argv.clone(), descriptors)?;
+    Ok(match ending {
+        Ending::Exited(0) if unsaved => UNSAVED,
+        Ending::Exited(status) => status,
+        Ending::Signalled(number) => die_by(number),
+        Ending::TimedOut => {
+            let limit = sandbox.policy.timeout.map(|timeout| timeout.value).unwrap_or_default();
+            tracing::error!("timed out after {}", humantime::format_duration(limit));
+            TIMED_OUT
+        }
+        Ending::CannotExec(errno) => {
+            tracing::error!("{}", diagnose::exec(&argv[0], errno, &sandbox.policy, &places));
+            if errno == libc::ENOENT { NOT_FOUND } else { NOT_EXECUTABLE }
+        }
+        Ending::Broken(error) => {
+            tracing::error!("the command was killed: {error}");
+            die_by(libc::SIGKILL)
+        }
+    })
+}
+
+/// Ends as the command did. The status is for PID 1, which cannot kill itself.
+fn die_by(number: i32) -> u8 {
+    // A core file would be ours, with the caller's whole environment in it.
+    let _ = set_dumpable_behavior(DumpableBehavior::NotDumpable);
+    signal::set_ignored(number, false);
+    signal::block_only(signal::Set::ALL.without(&[number]));
+    let _ = signal::send(std::process::id().cast_signed(), number);
+    128 + number as u8
+}

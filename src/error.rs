@@ -1,0 +1,57 @@
+//! The one error type: what failed, on which path, why, and what to do about it.
+
+use std::{fmt, io};
+
+use serde::{Deserialize, Serialize};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Error {
+    message: String,
+    remedy: Option<String>,
+}
+
+impl Error {
+    pub fn new(message: impl Into<String>) -> Self {
+        Self { message: message.into(), remedy: None }
+    }
+
+    pub fn remedy(mut self, remedy: impl Into<String>) -> Self {
+        self.remedy = Some(remedy.into());
+        self
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)?;
+        self.remedy.iter().try_for_each(|remedy| write!(f, "\n  {remedy}"))
+    }
+}
+
+/// Builds an [`Error`] from a format string.
+macro_rules! error {
+    ($($format:tt)*) => { $crate::error::Error::new(format!($($format)*)) };
+}
+pub(crate) use error;
+
+/// The system's words for an error, without the number that `io::Error` appends.
+pub fn reason(error: impl Into<io::Error>) -> String {
+    let error = error.into();
+    match error.raw_os_error() {
+        Some(code) => nix::errno::Errno::from_raw(code).desc().to_owned(),
+        None => error.to_string(),
+    }
+}
+
+/// Turns a system error into "cannot ACTION: REASON".
+pub trait Cannot<T> {
+    fn cannot(self, action: impl fmt::Display) -> Result<T>;
+}
+
+impl<T, E: Into<io::Error>> Cannot<T> for Result<T, E> {
+    fn cannot(self, action: impl fmt::Display) -> Result<T> {
+        self.map_err(|cause| error!("cannot {action}: {}", reason(cause)))
+    }
+}

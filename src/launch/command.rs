@@ -1,0 +1,132 @@
+//! The last steps: giving up every privilege, and becoming the command.
+
+use std::ffi::{CString, OsStr, OsString};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::PathBuf;
+
+use caps::CapSet;
+use rustix::process::Pid;
+use rustix::thread::{CapabilitiesSecureBits as SecureBits, CapabilitySet, CapabilitySets};
+
+use super::channel::Event;
+use super::ruleset::Ruleset;
+use super::{Descriptors, Job};
+use crate::error::{Cannot, Result, error};
+use crate::plan::filter::Filter;
+use crate::policy::path::RealPath;
+use crate::sys::process::{self, BeforeExec};
+
+/// Where `exec` looks for `name`, in order.
+pub fn candidates(name: &OsStr, search_path: &OsStr) -> Vec<PathBuf> {
+    if name.is_empty() || name.as_bytes().contains(&b'/') {
+        return vec![name.into()];
+    }
+    std::env::split_paths(search_path).map(|directory| directory.join(name)).collect()
+}
+
+pub struct Command<'a> {
+    pub job: &'a Job,
+    pub working_dir: &'a RealPath,
+    pub descriptors: &'a Descriptors,
+    pub terminal: Option<&'a OwnedFd>,
+    pub ruleset: &'a Ruleset,
+    pub filter: Filter,
+}
+
+impl Command<'_> {
+    /// Returns once the command has been exec'd, or with the event that says why it was not.
+    pub fn spawn(&self) -> Result<Pid, Event> {
+        let filter = self.filter.compile().map_err(Event::Failed)?;
+        let program = Program::new(self.job).map_err(Event::Failed)?;
+        let child = |process: BeforeExec| match self.confine(&process, &filter) {
+            Ok(()) => Event::CannotExec(program.exec(&process)),
+            Err(error) => Event::Failed(error),
+        };
+        process::spawn(child).cannot("start the command").map_err(Event::Failed)?
+    }
+
+    fn confine(&self, process: &BeforeExec, filter: &seccompiler::BpfProgram) -> Result<()> {
+        // In init's own group it would be orphaned, and the kernel would discard its Ctrl-Z.
+        rustix::process::setpgid(None, None).cannot("start a process group")?;
+        if let Some(terminal) = self.terminal {
+            rustix::termios::tcsetpgrp(terminal, rustix::process::getpid()).cannot("take the terminal")?;
+        }
+        drop_capabilities().cannot("drop capabilities")?;
+        // Only now, so that it is entered with the command's own rights.
+        std::env::set_current_dir(self.working_dir).cannot(format_args!("enter {}", self.working_dir))?;
+        self.ruleset.enforce()?;
+        seccompiler::apply_filter(filter)
+            .map_err(|cause| error!("cannot install the seccomp filter: {cause}"))?;
+        let table: Vec<(_, BorrowedFd<'_>)> =
+            self.descriptors.iter().map(|(number, fd)| (*number, fd.as_fd())).collect();
+        process.arrange_descriptors(&table).cannot("pass descriptors to the command")?;
+        self.job.inheritance.assume()
+    }
+}
+
+fn drop_capabilities() -> io::Result<()> {
+    // Without this, uid 0 is handed its capabilities back by `exec`.
+    rustix::thread::set_capabilities_secure_bits(SecureBits::NO_ROOT | SecureBits::NO_ROOT_LOCKED)?;
+    caps::clear(None, CapSet::Bounding).map_err(io::Error::other)?;
+    // That went by a fixed list, and the kernel may know more capabilities than it does.
+    for capability in (0..64).map(|bit| CapabilitySet::from_bits_retain(1 << bit)) {
+        match rustix::thread::capability_is_in_bounding_set(capability) {
+            Ok(true) => rustix::thread::remove_capability_from_bounding_set(capability)?,
+            Ok(false) => {}
+            Err(rustix::io::Errno::INVAL) => break,
+            Err(cause) => return Err(cause.into()),
+        }
+    }
+    let none = CapabilitySet::empty();
+    Ok(rustix::thread::set_capabilities(
+        None,
+        CapabilitySets { effective: none, permitted: none, inheritable: none },
+    )?)
+}
+
+/// The arguments of `execve`.
+struct Program {
+    candidates: Vec<CString>,
+    argv: Vec<CString>,
+    env: Vec<CString>,
+}
+
+impl Program {
+    fn new(job: &Job) -> Result<Self> {
+        fn c_strings(strings: impl IntoIterator<Item = impl Into<OsString>>) -> Result<Vec<CString>> {
+            let strings = strings.into_iter().map(|string| CString::new(string.into().into_vec()));
+            strings.collect::<Result<_, _>>().cannot("pass the command's arguments")
+        }
+        let name = job.argv.first().ok_or_else(|| error!("there is no command"))?;
+        let search_path = job.env.iter().find(|(name, _)| name == "PATH").map(|(_, value)| value.as_os_str());
+        Ok(Self {
+            candidates: c_strings(candidates(name, search_path.unwrap_or_default()))?,
+            argv: c_strings(&job.argv)?,
+            env: c_strings(
+                job.env.iter().map(|(name, value)| [name.as_os_str(), value].join(OsStr::new("="))),
+            )?,
+        })
+    }
+
+    /// Searches as a shell does. Returns the error number if nothing could be run.
+    fn exec(&self, process: &BeforeExec) -> i32 {
+        let mut failure = libc::ENOENT;
+        for candidate in &self.candidates {
+            match process.exec(candidate, &self.argv, &self.env).raw_os_error().unwrap_or(libc::EIO) {
+                libc::ENOENT | libc::ENOTDIR => {}
+                // A directory of PATH that we may not search holds nothing for us.
+                libc::EACCES if self.candidates.len() > 1 && rustix::fs::stat(candidate).is_err() => {}
+                libc::EACCES => failure = libc::EACCES,
+                libc::ENOEXEC => {
+                    let script = [&[c"sh".to_owned(), candidate.clone()], &self.argv[1..]].concat();
+                    process.exec(c"/bin/sh", &script, &self.env);
+                    return libc::ENOEXEC;
+                }
+                other => return other,
+            }
+        }
+        failure
+    }
+}

@@ -1,0 +1,155 @@
+//! Naming the obstacle when the kernel refuses a step, and its narrowest remedy.
+
+use std::ffi::{OsStr, OsString};
+use std::io::{self, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use rustix::fs::FileType;
+
+use super::command::candidates;
+use crate::error::{Error, error, reason};
+use crate::plan::{Action, Step};
+use crate::policy::path::RealPath;
+use crate::policy::places::Places;
+use crate::policy::{Access, Policy, Verdict, environment};
+use crate::text::{quote, show};
+
+fn sysctl(name: &str) -> Option<String> {
+    let value = std::fs::read_to_string(Path::new("/proc/sys").join(name.replace('.', "/"))).ok()?;
+    Some(value.trim().to_owned())
+}
+
+/// Ubuntu lets a program without a profile make a user namespace, and then denies all use of it.
+fn apparmor() -> Option<Error> {
+    (sysctl("kernel.apparmor_restrict_unprivileged_userns")? == "1").then(|| {
+        let program = std::env::current_exe().unwrap_or_default();
+        error!("AppArmor keeps this program from using user namespaces").remedy(format!(
+            "allow it for this one program: put `abi <abi/4.0>, profile sandbox-run \"{}\" flags=(unconfined) {{ userns, }}` \
+             in /etc/apparmor.d/sandbox-run, and load it with `apparmor_parser -r`",
+            show(&program)
+        ))
+    })
+}
+
+fn container_filter() -> Option<Error> {
+    let filtered = rustix::thread::secure_computing_mode()
+        .is_ok_and(|mode| mode != rustix::thread::SecureComputingMode::Disabled);
+    filtered.then(|| {
+        error!("a seccomp filter around this process, probably a container's, forbids namespaces or mounts")
+            .remedy("give the container a seccomp profile that allows clone, unshare, pivot_root, umount2 and the mount calls")
+    })
+}
+
+pub fn namespaces(cause: io::Error) -> Error {
+    let limit = ["user", "mnt", "pid", "ipc", "uts", "cgroup", "net"]
+        .map(|kind| format!("user.max_{kind}_namespaces"));
+    let known = match cause.raw_os_error() {
+        Some(libc::ENOSPC) => Some(match limit.iter().find(|name| sysctl(name).as_deref() == Some("0")) {
+            Some(name) => error!("namespaces are turned off by the sysctl {name}")
+                .remedy(format!("have {name} raised above 0")),
+            None => error!("the limit on namespaces is reached")
+                .remedy("end some sandboxes, or raise the sysctls user.max_*_namespaces"),
+        }),
+        Some(libc::EPERM) if sysctl("kernel.unprivileged_userns_clone").as_deref() == Some("0") => Some(
+            error!(
+                "user namespaces are kept from ordinary users by the sysctl kernel.unprivileged_userns_clone"
+            )
+            .remedy("have it set to 1"),
+        ),
+        Some(libc::EPERM | libc::EACCES | libc::ENOSYS) => container_filter().or_else(apparmor),
+        _ => None,
+    };
+    known.unwrap_or_else(|| error!("cannot create namespaces: {}", reason(cause)))
+}
+
+pub fn id_maps(cause: io::Error) -> Error {
+    apparmor().unwrap_or_else(|| {
+        error!("cannot map the user into the sandbox: {}", reason(cause))
+            .remedy("/proc must be mounted writable, and a root caller needs CAP_SETFCAP")
+    })
+}
+
+pub fn first_mount(cause: io::Error) -> Error {
+    apparmor()
+        .or_else(container_filter)
+        .unwrap_or_else(|| error!("cannot mount the sandbox's root: {}", reason(cause)))
+}
+
+pub fn step(step: &Step, cause: io::Error) -> Error {
+    match (&step.action, cause.raw_os_error()) {
+        (Action::Proc(_), Some(libc::EPERM)) => error!("parts of /proc are masked, so the kernel will not mount a fresh one")
+            .remedy("unmask it: Podman `--security-opt unmask=/proc/*`, Docker `--security-opt systempaths=unconfined`, Kubernetes `procMount: Unmasked`"),
+        (_, Some(libc::EACCES)) => error!("cannot set up {} in the sandbox: Permission denied", step.path)
+            .remedy("a sandbox has no capabilities, even for root: make the path accessible to the caller's own user"),
+        _ => error!("cannot set up {} in the sandbox: {}", step.path, reason(cause)),
+    }
+}
+
+/// Why the command could not be exec'd, looking from outside the sandbox.
+pub fn exec(name: &OsStr, errno: i32, policy: &Policy, places: &Places) -> Error {
+    let search_path =
+        environment::build(policy).remove(OsStr::new("PATH")).map(|path| path.value).unwrap_or_default();
+    let mut wanted = name.to_owned();
+    // The program, then its `#!` interpreter, and so on.
+    for _ in 0..4 {
+        let traces = candidates(&wanted, &search_path)
+            .into_iter()
+            .map(|path| places.tracer.trace(&policy.working_dir.value, path));
+        let Some(trace) = traces.into_iter().find(|trace| matches!(trace.found, Ok(FileType::RegularFile)))
+        else {
+            if wanted != name {
+                return error!(
+                    "cannot run `{}`: its interpreter {} does not exist",
+                    show(name),
+                    show(&wanted)
+                );
+            }
+            break;
+        };
+        let program = trace.real.clone();
+        if let Some((what, remedy)) = trace.into_route().find_map(|path| obstacle(&path, policy, places)) {
+            return error!("cannot run `{}`: {what}", show(name)).remedy(format!("allow it with: {remedy}"));
+        }
+        match interpreter(&program) {
+            Some(interpreter) => wanted = interpreter,
+            None => break,
+        }
+    }
+    let why = if errno == libc::ENOENT {
+        "not found".to_owned()
+    } else {
+        reason(io::Error::from_raw_os_error(errno))
+    };
+    error!("cannot run `{}`: {why}", show(name))
+}
+
+fn obstacle(path: &RealPath, policy: &Policy, places: &Places) -> Option<(String, String)> {
+    match policy.verdict(path) {
+        Verdict::Hidden(at, _) => Some((format!("{path} is hidden"), format!("--unhide {}", quote(&**at)))),
+        Verdict::Outside | Verdict::Private(_) if !policy.links.contains_key(path) => {
+            // A program in `bin` usually needs what lies beside that directory too.
+            let directory = path.join("..");
+            let wider = [directory.join(".."), directory.clone()]
+                .into_iter()
+                .skip(usize::from(!directory.ends_with("bin")));
+            let key_stores = places.key_stores();
+            let harmless = |path: &RealPath| {
+                places.sensitivity(path, &key_stores).is_none()
+                    && !key_stores.iter().any(|store| store.starts_with(path))
+            };
+            let grant = wider.into_iter().find(harmless).unwrap_or_else(|| path.clone());
+            Some((format!("{path} is outside the sandbox"), places.flag_for(&grant, Access::Read)))
+        }
+        _ => None,
+    }
+}
+
+fn interpreter(script: &Path) -> Option<OsString> {
+    let mut head = Vec::new();
+    std::fs::File::open(script).ok()?.take(256).read_to_end(&mut head).ok()?;
+    let line = head.strip_prefix(b"#!")?.split(|&byte| byte == b'\n').next()?;
+    line.split(|byte| b" \t".contains(byte))
+        .find(|word| !word.is_empty())
+        .map(|word| OsStr::from_bytes(word).to_owned())
+}

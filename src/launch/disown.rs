@@ -1,0 +1,49 @@
+//! System directories as an ordinary user sees them, for a root caller.
+//!
+//! Without capabilities root still owns `/etc/shadow` and every other root-only file. Through a
+//! mount whose id map leaves root out it owns nothing, and gets only what "others" get.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+
+use rustix::mount::MountAttrFlags;
+
+use super::view;
+use crate::policy::path::{PathMap, Tree};
+use crate::policy::{Policy, Role};
+use crate::sys;
+
+/// The trees for which it works. It needs CAP_SYS_ADMIN and a file system that can map ids.
+pub fn system_directories(policy: &Policy) -> PathMap<OwnedFd> {
+    let mut trees = PathMap::new();
+    let (Ok(Ok(id_map)), Ok(root)) = (sys::process::with_user_namespace(id_map), view::open_root()) else {
+        return trees;
+    };
+    for (path, _) in
+        policy.grants.iter().filter(|(path, grant)| grant.role == Role::System && !path.starts_with("/sys"))
+    {
+        if trees.covering(path).is_some() {
+            continue;
+        }
+        let flags = MountAttrFlags::MOUNT_ATTR_RDONLY
+            | MountAttrFlags::MOUNT_ATTR_NOSUID
+            | MountAttrFlags::MOUNT_ATTR_NODEV;
+        let tree = view::open(&root, path).and_then(|source| view::clone_tree(&source));
+        match tree.and_then(|tree| {
+            sys::mount::restrict_tree(tree.as_fd(), flags, Some(id_map.as_fd())).map(|()| tree)
+        }) {
+            Ok(tree) => drop(trees.insert(path.clone(), tree)),
+            Err(cause) => tracing::debug!("{path} stays root's own: {cause}"),
+        }
+    }
+    trees
+}
+
+/// The namespace of `process`, with a map that holds only an id that owns no file.
+fn id_map(process: rustix::process::Pid) -> io::Result<OwnedFd> {
+    let directory = format!("/proc/{}", process.as_raw_nonzero());
+    for map in ["uid_map", "gid_map"] {
+        std::fs::write(format!("{directory}/{map}"), "65533 65533 1")?;
+    }
+    Ok(std::fs::File::open(format!("{directory}/ns/user"))?.into())
+}

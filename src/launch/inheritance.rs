@@ -1,0 +1,68 @@
+//! What a process passes to the programs that it starts, besides arguments and variables.
+
+use std::os::fd::RawFd;
+
+use rustix::fs::Mode;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit, umask};
+use serde::{Deserialize, Serialize};
+
+use super::Descriptors;
+use crate::error::{Cannot, Result, error};
+use crate::sys::{descriptor, signal};
+
+const RESOURCES: [Resource; 15] = {
+    use Resource::*;
+    [
+        Cpu, Fsize, Data, Stack, Core, Rss, Nproc, Nofile, Memlock, As, Sigpending, Msgqueue, Nice, Rtprio,
+        Rttime,
+    ]
+};
+
+/// Those of 0, 1 and 2 that are open, and each of `kept`.
+pub fn descriptors(kept: &[RawFd]) -> Result<Descriptors> {
+    let mut numbers: Vec<RawFd> = [0, 1, 2].iter().chain(kept).copied().collect();
+    numbers.sort_unstable();
+    numbers.dedup();
+    let mut descriptors = Vec::new();
+    for number in numbers {
+        match descriptor::inherited(number).cannot(format_args!("keep descriptor {number}"))? {
+            Some(fd) => descriptors.push((number, fd)),
+            None if kept.contains(&number) => {
+                return Err(error!("--keep-fd {number}: that descriptor is not open"));
+            }
+            None => {}
+        }
+    }
+    Ok(descriptors)
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Inheritance {
+    blocked: signal::Set,
+    ignored: signal::Set,
+    umask: u32,
+    limits: [(Option<u64>, Option<u64>); RESOURCES.len()],
+}
+
+impl Inheritance {
+    /// Also clears our umask, so that our own files get the modes that we ask for.
+    pub fn capture(blocked: signal::Set) -> Self {
+        let limits = RESOURCES.map(getrlimit).map(|limit| (limit.current, limit.maximum));
+        let callers = umask(Mode::WGRP | Mode::WOTH);
+        Self { blocked, ignored: signal::ignored(), umask: callers.bits(), limits }
+    }
+
+    /// Takes all of it on, as the last thing before `exec`.
+    pub fn assume(&self) -> Result<()> {
+        umask(Mode::from_bits_truncate(self.umask));
+        for (resource, (current, maximum)) in RESOURCES.into_iter().zip(self.limits) {
+            let limit = Rlimit { current, maximum };
+            if getrlimit(resource) != limit {
+                setrlimit(resource, limit).cannot(format_args!("set the limit {resource:?}"))?;
+            }
+        }
+        (1..=64).for_each(|number| signal::set_ignored(number, self.ignored.contains(number)));
+        signal::block_only(self.blocked);
+        Ok(())
+    }
+}

@@ -1,0 +1,171 @@
+//! Standing in for the command: what happens to us happens to it, and the other way round.
+
+use std::os::fd::{AsFd, OwnedFd};
+
+use libc::{SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTSTP, SIGTTIN, SIGTTOU, SIGWINCH};
+use rustix::event::{PollFd, PollFlags};
+
+use super::alerts::Alerts;
+use super::channel::{Channel, Event, Incoming, Order, Target};
+use super::relay::Relay;
+use super::terminal::Terminal;
+use super::wait_for;
+use crate::error::{Cannot, Error, Result, error};
+use crate::sys::descriptor::continue_on_input;
+use crate::sys::signal::{self, Received, Sender, Set};
+
+/// All but the two that stop a background job when it touches its terminal: there we touch it.
+pub const FORWARDED: Set = Set::ALL.without(&[SIGTTIN, SIGTTOU]);
+
+/// How a run ended.
+#[derive(Debug)]
+pub enum Ending {
+    Exited(u8),
+    Signalled(i32),
+    TimedOut,
+    /// With the error number.
+    CannotExec(i32),
+    /// The sandbox could not go on, and the command was killed.
+    Broken(Error),
+}
+
+pub struct Supervisor<'a> {
+    init: Channel,
+    signals: signal::Queue,
+    /// Until the command has started and its own terminal is there to relay.
+    terminal: Option<Terminal>,
+    relay: Option<Relay>,
+    alerts: &'a mut Alerts,
+    started: bool,
+    /// The signal that has stopped the command.
+    stopped: Option<i32>,
+    timed_out: bool,
+}
+
+impl<'a> Supervisor<'a> {
+    pub fn new(init: Channel, terminal: Option<Terminal>, alerts: &'a mut Alerts) -> Result<Self> {
+        let signals = signal::Queue::new(FORWARDED).cannot("receive signals")?;
+        Ok(Self {
+            init,
+            signals,
+            terminal,
+            relay: None,
+            alerts,
+            started: false,
+            stopped: None,
+            timed_out: false,
+        })
+    }
+
+    /// An error means that the command never started.
+    pub fn run(mut self) -> Result<Ending> {
+        loop {
+            let mut fds =
+                vec![PollFd::new(&self.init, PollFlags::IN), PollFd::new(&self.signals, PollFlags::IN)];
+            let timeout = self.relay.as_ref().and_then(|relay| relay.interests(&mut fds));
+            wait_for(&mut fds, self.stopped.map_or(timeout, |_| Some(Default::default())));
+
+            self.forward_signals();
+            if let Some(relay) = &mut self.relay {
+                relay.pump();
+            }
+            match self.init.receive() {
+                Incoming::Message(event, fds) => {
+                    if let Some(ending) = self.handle(event, fds)? {
+                        return Ok(ending);
+                    }
+                }
+                Incoming::Nothing => self.stopped.into_iter().for_each(|number| self.suspend(number)),
+                Incoming::Closed if self.started => return Ok(Ending::Signalled(libc::SIGKILL)),
+                Incoming::Closed => {
+                    return Err(error!("the sandbox's init ended before the command started"));
+                }
+            }
+        }
+    }
+
+    fn handle(&mut self, event: Event, fds: Vec<OwnedFd>) -> Result<Option<Ending>> {
+        match event {
+            Event::Started => {
+                self.started = true;
+                if let (Some(terminal), Ok([leader, follower])) =
+                    (self.terminal.take(), <[_; 2]>::try_from(fds))
+                {
+                    match Relay::new(terminal, leader, follower).cannot("relay the terminal") {
+                        Ok(relay) => self.relay = Some(relay),
+                        Err(error) => return Ok(Some(Ending::Broken(error))),
+                    }
+                }
+            }
+            Event::Failed(error) => return Err(error),
+            Event::CannotExec(errno) => return Ok(Some(Ending::CannotExec(errno))),
+            Event::Stopped(number) => self.stopped = Some(number),
+            Event::Continued => self.stopped = None,
+            Event::TimedOut => (self.timed_out, self.stopped) = (true, None),
+            Event::Appeared(path) => self.alerts.appeared(path, self.relay.is_some()),
+            Event::Regained(path) => tracing::info!("{path} was replaced from outside, and is guarded again"),
+            Event::Lost(error) => return Ok(Some(Ending::Broken(error))),
+            Event::Exited(_) if self.timed_out => return Ok(Some(Ending::TimedOut)),
+            Event::Exited(status) if libc::WIFSIGNALED(status) => {
+                return Ok(Some(Ending::Signalled(libc::WTERMSIG(status))));
+            }
+            Event::Exited(status) => return Ok(Some(Ending::Exited(libc::WEXITSTATUS(status) as u8))),
+        }
+        Ok(None)
+    }
+
+    fn forward(&mut self, number: i32, target: Target) {
+        let _ = self.init.send(&Order::Signal(number, target), &[]);
+        if number == SIGCONT {
+            self.stopped = None;
+        }
+    }
+
+    /// Returns whether SIGCONT was among them.
+    fn forward_signals(&mut self) -> bool {
+        let mut continued = false;
+        while let Some(Received { signal: number, sender }) = self.signals.take() {
+            continued |= number == SIGCONT;
+            let resized = number == SIGWINCH && self.relay.as_mut().is_some_and(Relay::copy_size);
+            match (number, sender) {
+                (SIGCHLD, _) | (_, Sender::Input) => {}
+                // Our own doing, such as SIGPIPE from a warning.
+                (_, Sender::Process(pid)) if pid == std::process::id() => {}
+                (SIGWINCH, _) if resized => {}
+                (SIGINT | SIGQUIT | SIGTSTP, Sender::Kernel) => self.forward(number, Target::Foreground),
+                // We cannot tell whether a signal was for us or for our group. These are meant for jobs.
+                (SIGINT | SIGQUIT | SIGTSTP | SIGCONT, _) => self.forward(number, Target::Job),
+                (SIGHUP, _) if self.relay.as_ref().is_some_and(Relay::is_hung_up) => {
+                    self.forward(number, Target::Job)
+                }
+                _ => self.forward(number, Target::Command),
+            }
+        }
+        if let Some(relay) = self.relay.as_mut().filter(|_| continued) {
+            relay.resume();
+        }
+        continued
+    }
+
+    /// Stops as the command has, until someone continues us or init has news.
+    fn suspend(&mut self, number: i32) {
+        // In raw mode Ctrl-Z reached only the command, so the rest of our job has yet to hear of it.
+        let was_raw = self.relay.as_mut().is_some_and(Relay::suspend);
+        let target = if was_raw && number == SIGTSTP { 0 } else { std::process::id().cast_signed() };
+        // Else a command could escape its timeout, or leave us stopped for good, by stopping itself.
+        let _ = continue_on_input(self.init.as_fd(), true);
+        let mut news = [PollFd::new(&self.init, PollFlags::IN)];
+        wait_for(&mut news, Some(Default::default()));
+        let has_news = !news[0].revents().is_empty();
+        if !has_news {
+            let _ = signal::send(target, number);
+            signal::block_only(FORWARDED.without(&[number]));
+            signal::block_only(FORWARDED);
+        }
+        let _ = continue_on_input(self.init.as_fd(), false);
+        // In an orphaned group the kernel discards the stop, as it would have for the bare command.
+        if !self.forward_signals() && !has_news {
+            self.forward(SIGCONT, Target::Job);
+        }
+    }
+}

@@ -1,0 +1,14 @@
+//! A Linux sandbox for AI agents and their sub-agents. `docs/architecture.md` is the map.
+
+#![cfg_attr(not(test), no_main)]
+
+mod cli;
+mod error;
+mod launch;
+mod plan;
+mod policy;
+mod store;
+mod sys;
+mod text;
+
+sys::entry!(cli::main);

@@ -1,0 +1,205 @@
+//! The seccomp filter.
+//!
+//! The kernel runs a new filter once for every call number, so its depth is paid at each launch. A
+//! binary search over ranges of numbers comes first; only the calls whose arguments matter go on to
+//! the rules that seccompiler builds.
+
+use std::collections::BTreeMap;
+
+use libc::*;
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
+    sock_filter,
+};
+
+use crate::error::{Result, error};
+
+#[cfg(target_arch = "x86_64")]
+const ARCH: (seccompiler::TargetArch, u32) = (seccompiler::TargetArch::x86_64, 0xc000_003e);
+#[cfg(target_arch = "aarch64")]
+const ARCH: (seccompiler::TargetArch, u32) = (seccompiler::TargetArch::aarch64, 0xc000_00b7);
+
+// These have the same number on every architecture.
+const FCHMODAT2: c_long = 452;
+const OPEN_TREE_ATTR: c_long = 467;
+/// `file_setattr`. Later calls have not been looked at, so they answer ENOSYS.
+const LAST_KNOWN: c_long = 469;
+/// x32 shares x86-64's architecture and sets this bit in the number.
+const X32: u32 = 0x4000_0000;
+
+/// Calls that answer EPERM, by what they would open up.
+#[rustfmt::skip]
+pub const DENIED: &[(&str, &[c_long])] = &[
+    ("mounts", &[
+        SYS_mount, SYS_umount2, SYS_pivot_root, SYS_chroot, SYS_open_tree, SYS_move_mount, SYS_fsopen,
+        SYS_fsconfig, SYS_fsmount, SYS_fspick, SYS_mount_setattr, OPEN_TREE_ATTR, SYS_open_by_handle_at,
+    ]),
+    ("bpf", &[SYS_bpf]),
+    ("keyrings", &[SYS_add_key, SYS_request_key, SYS_keyctl]),
+    ("io_uring", &[SYS_io_uring_setup, SYS_io_uring_enter, SYS_io_uring_register]),
+    ("userfaultfd", &[SYS_userfaultfd]),
+    ("perf", &[SYS_perf_event_open]),
+    ("modules", &[SYS_init_module, SYS_finit_module, SYS_delete_module, SYS_kexec_load, SYS_kexec_file_load]),
+    ("administration", &[
+        SYS_syslog, SYS_reboot, SYS_swapon, SYS_swapoff, SYS_acct, SYS_quotactl, SYS_quotactl_fd, SYS_vhangup,
+    ]),
+    ("joining namespaces", &[SYS_setns]),
+    #[cfg(target_arch = "x86_64")]
+    ("hardware access", &[SYS_iopl, SYS_ioperm, SYS_modify_ldt]),
+];
+
+const NEW_NAMESPACES: c_int =
+    CLONE_NEWUSER | CLONE_NEWNS | CLONE_NEWPID | CLONE_NEWNET | CLONE_NEWIPC | CLONE_NEWUTS | CLONE_NEWCGROUP;
+const SOCKET_FAMILIES: [c_int; 4] = [AF_UNIX, AF_INET, AF_INET6, AF_NETLINK];
+/// Typing into a terminal, pasting into a console, taking the console, swapping the line discipline.
+const TERMINAL_INJECTION: [Ioctl; 4] = [TIOCSTI, TIOCLINUX, TIOCCONS, TIOCSETD];
+
+/// The calls that give a file a mode, with that argument's position.
+#[rustfmt::skip]
+const SET_MODE: &[(c_long, u8)] = &[
+    (SYS_fchmod, 1), (SYS_fchmodat, 2), (FCHMODAT2, 2), (SYS_mknodat, 2), (SYS_openat, 3),
+    #[cfg(target_arch = "x86_64")] (SYS_chmod, 1),
+    #[cfg(target_arch = "x86_64")] (SYS_creat, 1),
+    #[cfg(target_arch = "x86_64")] (SYS_mknod, 1),
+    #[cfg(target_arch = "x86_64")] (SYS_open, 2),
+];
+
+#[derive(Clone, Copy, Debug)]
+pub struct Filter {
+    /// For root, whose setuid file in a grant would be a way to root for every user of the host.
+    pub forbid_set_id: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Outcome {
+    Allow,
+    Fail(c_int),
+    Kill,
+    /// Depends on the arguments.
+    Inspect,
+}
+
+type Rules = BTreeMap<c_long, Vec<SeccompRule>>;
+
+impl Filter {
+    /// What the filter shuts off, in words.
+    pub fn summary(self) -> Vec<&'static str> {
+        let others = ["new namespaces", "vsock and other rare sockets", "terminal injection", "foreign ABIs"];
+        let set_id = self.forbid_set_id.then_some("setuid and setgid modes");
+        DENIED.iter().map(|(name, _)| *name).chain(others).chain(set_id).collect()
+    }
+
+    pub fn compile(self) -> Result<BpfProgram> {
+        self.assemble().map_err(|cause| error!("cannot build the seccomp filter: {cause}"))
+    }
+
+    fn assemble(self) -> Result<BpfProgram, seccompiler::BackendError> {
+        let rules = self.rules()?;
+        let mut program = vec![
+            statement(BPF_LD | BPF_W | BPF_ABS, 4),
+            jump(BPF_JEQ, ARCH.1, 1, 0),
+            statement(BPF_RET, SECCOMP_RET_KILL_PROCESS),
+            statement(BPF_LD | BPF_W | BPF_ABS, 0),
+        ];
+        program.extend(search(&self.ranges(&rules), 0));
+        let inspect =
+            SeccompFilter::new(rules, SeccompAction::Allow, SeccompAction::Errno(EPERM as u32), ARCH.0)?;
+        program.extend(BpfProgram::try_from(inspect)?);
+        Ok(program)
+    }
+
+    /// The arguments for which a call answers EPERM.
+    fn rules(self) -> Result<Rules, seccompiler::BackendError> {
+        // The kernel reads each of these arguments as 32 bits, so the upper half must not count.
+        let compare =
+            |index, op, value: u64| SeccompCondition::new(index, SeccompCmpArgLen::Dword, op, value);
+        let any_bit = |index, mask: u32| -> Result<Vec<SeccompRule>, _> {
+            let bits = (0..32).map(|bit| 1u64 << bit).filter(|bit| u64::from(mask) & bit != 0);
+            bits.map(|bit| SeccompRule::new(vec![compare(index, SeccompCmpOp::MaskedEq(bit), bit)?]))
+                .collect()
+        };
+        let other_family = SOCKET_FAMILIES.iter().map(|&family| compare(0, SeccompCmpOp::Ne, family as u64));
+        let other_family = vec![SeccompRule::new(other_family.collect::<Result<_, _>>()?)?];
+        let injection = TERMINAL_INJECTION
+            .iter()
+            .map(|&request| SeccompRule::new(vec![compare(1, SeccompCmpOp::Eq, request as _)?]));
+        let mut rules = Rules::from([
+            (SYS_clone, any_bit(0, NEW_NAMESPACES as u32)?),
+            (SYS_unshare, any_bit(0, (NEW_NAMESPACES | CLONE_NEWTIME) as u32)?),
+            (SYS_socket, other_family.clone()),
+            (SYS_socketpair, other_family),
+            (SYS_ioctl, injection.collect::<Result<_, _>>()?),
+        ]);
+        for &(call, index) in SET_MODE.iter().filter(|_| self.forbid_set_id) {
+            rules.insert(call, any_bit(index, S_ISUID | S_ISGID)?);
+        }
+        Ok(rules)
+    }
+
+    /// Each range's first number and its outcome, in order.
+    fn ranges(self, rules: &Rules) -> Vec<(u32, Outcome)> {
+        let mut outcomes = [Outcome::Allow; LAST_KNOWN as usize + 1];
+        let mut set = |call: c_long, outcome| outcomes[call as usize] = outcome;
+        DENIED.iter().flat_map(|(_, calls)| *calls).for_each(|&call| set(call, Outcome::Fail(EPERM)));
+        rules.keys().for_each(|&call| set(call, Outcome::Inspect));
+        // A filter cannot read the structs that these take. ENOSYS makes callers use the older call.
+        set(SYS_clone3, Outcome::Fail(ENOSYS));
+        if self.forbid_set_id {
+            set(SYS_openat2, Outcome::Fail(ENOSYS));
+        }
+        let mut ranges: Vec<_> = (0..).zip(outcomes).collect();
+        // A debugger cancels a call by giving it the number -1, which is no x32 call.
+        ranges.extend([
+            (LAST_KNOWN as u32 + 1, Outcome::Fail(ENOSYS)),
+            (X32, Outcome::Kill),
+            (X32 << 1, Outcome::Fail(ENOSYS)),
+        ]);
+        ranges.dedup_by_key(|(_, outcome)| *outcome);
+        ranges
+    }
+}
+
+/// A search of `ranges`. `after` counts the instructions between its end and the rules.
+fn search(ranges: &[(u32, Outcome)], after: usize) -> Vec<sock_filter> {
+    if let [(_, outcome)] = ranges {
+        return vec![match outcome {
+            Outcome::Allow => statement(BPF_RET, SECCOMP_RET_ALLOW),
+            Outcome::Fail(errno) => statement(BPF_RET, SECCOMP_RET_ERRNO | *errno as u32),
+            Outcome::Kill => statement(BPF_RET, SECCOMP_RET_KILL_PROCESS),
+            Outcome::Inspect => statement(BPF_JMP | BPF_JA, after as u32),
+        }];
+    }
+    let (lower, upper) = ranges.split_at(ranges.len() / 2);
+    let high = search(upper, after);
+    let low = search(lower, after + high.len());
+    let skip = u8::try_from(low.len()).expect("the table has fewer than 256 ranges");
+    [vec![jump(BPF_JGE, upper[0].0, skip, 0)], low, high].concat()
+}
+
+fn statement(code: u32, k: u32) -> sock_filter {
+    sock_filter { code: code as u16, jt: 0, jf: 0, k }
+}
+
+fn jump(condition: u32, k: u32, jt: u8, jf: u8) -> sock_filter {
+    sock_filter { code: (BPF_JMP | condition) as u16, jt, jf, k }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_search_finds_the_range_of_every_number() {
+        let filter = Filter { forbid_set_id: true };
+        let ranges = filter.ranges(&filter.rules().unwrap());
+        let program = search(&ranges, 0);
+        for number in (0..600).chain([X32 - 1, X32, X32 + 1, u32::MAX]) {
+            let mut at = 0;
+            while u32::from(program[at].code) == BPF_JMP | BPF_JGE {
+                at += 1 + usize::from(if number >= program[at].k { program[at].jt } else { program[at].jf });
+            }
+            let expected = ranges.iter().rfind(|(first, _)| *first <= number).unwrap();
+            assert_eq!(program[at], search(&[*expected], program.len() - at - 1)[0], "call {number}");
+        }
+    }
+}

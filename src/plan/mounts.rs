@@ -1,0 +1,285 @@
+//! Laying out the view: the fewest mounts that give each path the access that the policy decides.
+
+use std::collections::BTreeSet;
+use std::io::ErrorKind;
+use std::path::Path;
+
+use rustix::fs::{FileType, Stat};
+
+use super::{Action, Host, Inspect, Rights, Step};
+use crate::error::{Cannot, Result};
+use crate::policy::path::{RealPath, Tree};
+use crate::policy::places::{INSIDE, INSIDE_BIN};
+use crate::policy::{Access, Policy, Private, Role, Verdict};
+
+/// What hidden paths are covered with.
+pub const EMPTY_FILE: &str = "/dev/sandbox-run/empty-file";
+pub const EMPTY_DIRECTORY: &str = "/dev/sandbox-run/empty-directory";
+
+const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
+const DEVICE_LINKS: [(&str, &str); 5] = [
+    ("/dev/fd", "/proc/self/fd"),
+    ("/dev/stdin", "/proc/self/fd/0"),
+    ("/dev/stdout", "/proc/self/fd/1"),
+    ("/dev/stderr", "/proc/self/fd/2"),
+    ("/dev/ptmx", "pts/ptmx"),
+];
+
+/// What the steps so far have put at a path.
+#[derive(Clone, Copy, PartialEq)]
+enum Ground {
+    /// A directory of our own, where we may make mount points.
+    Ours,
+    Host(Access),
+    System,
+    Covered,
+}
+
+struct Layout<'a> {
+    policy: &'a Policy,
+    host: &'a Host,
+    run_dir: &'a RealPath,
+    inspect: Inspect<'a>,
+    steps: Vec<Step>,
+    absent: Vec<RealPath>,
+    /// The entries above the path in hand, outermost first.
+    enclosing: Vec<(RealPath, Ground)>,
+}
+
+/// The steps, and the guarded paths that are absent.
+pub fn lay_out(
+    policy: &Policy,
+    host: &Host,
+    run_dir: &RealPath,
+    inspect: Inspect<'_>,
+) -> Result<(Vec<Step>, Vec<RealPath>)> {
+    let mut layout = Layout {
+        policy,
+        host,
+        run_dir,
+        inspect,
+        steps: Vec::new(),
+        absent: Vec::new(),
+        enclosing: Vec::new(),
+    };
+    layout.fixtures();
+    let marks = policy.hidden.marks().keys().chain(policy.protected.marks().keys());
+    let paths: BTreeSet<&RealPath> = policy.grants.keys().chain(policy.links.keys()).chain(marks).collect();
+    for path in paths {
+        layout.place(path)?;
+    }
+    Ok((layout.steps, layout.absent))
+}
+
+fn is_directory(stat: &Stat) -> bool {
+    FileType::from_raw_mode(stat.st_mode) == FileType::Directory
+}
+
+fn rights(access: Access) -> Option<Rights> {
+    Some(if access == Access::Write { Rights::Write } else { Rights::Read })
+}
+
+impl Layout<'_> {
+    fn push(&mut self, path: impl AsRef<Path>, action: Action, rule: Option<Rights>) {
+        self.steps.push(Step { path: RealPath::new(path), action, rule });
+    }
+
+    /// `/proc` and `/dev`, which are the same under every policy.
+    fn fixtures(&mut self) {
+        const DIRECTORY: Action = Action::Directory { beside_work: false };
+        // Root owns the entries of /proc, and could change their modes for the whole host.
+        let proc_access = if self.host.is_root() { Access::Read } else { Access::Write };
+        self.push("/proc", DIRECTORY, None);
+        self.push("/proc", Action::Proc(proc_access), Some(Rights::Use));
+        self.push("/dev", DIRECTORY, Some(Rights::Use));
+        for device in DEVICES {
+            self.push(device, Action::Placeholder, None);
+            self.push(device, Action::Device, None);
+        }
+        for (link, target) in DEVICE_LINKS {
+            self.push(link, Action::Link(target.into()), None);
+        }
+        self.push("/dev/pts", DIRECTORY, None);
+        self.push("/dev/pts", Action::Terminals, None);
+        self.push(INSIDE, DIRECTORY, Some(Rights::Read));
+        self.push(EMPTY_FILE, Action::Placeholder, None);
+        self.push(EMPTY_DIRECTORY, DIRECTORY, None);
+        self.push(INSIDE_BIN, DIRECTORY, None);
+        let program = Path::new(INSIDE_BIN).join("sandbox-run");
+        self.push(&program, Action::Placeholder, None);
+        self.push(
+            &program,
+            Action::Bind { from: self.host.program.clone(), access: Access::Read, directory: false },
+            None,
+        );
+    }
+
+    /// The innermost entry above `path`.
+    fn ground(&mut self, path: &RealPath) -> (RealPath, Ground) {
+        while self.enclosing.pop_if(|(above, _)| !path.starts_with(&*above)).is_some() {}
+        let base = || RealPath::new(if path.starts_with("/dev") { "/dev" } else { "/" });
+        self.enclosing.last().cloned().unwrap_or_else(|| (base(), Ground::Ours))
+    }
+
+    fn find(&self, path: &RealPath) -> Result<Option<Stat>> {
+        match (self.inspect)(path) {
+            Ok(stat) => Ok(Some(stat)),
+            Err(cause) if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(None),
+            // The command cannot reach it either, unless the directory in the way is the caller's own.
+            Err(cause) if cause.kind() == ErrorKind::PermissionDenied && !self.could_unlock(path) => Ok(None),
+            Err(cause) => Err(cause).cannot(format_args!("inspect {path}")),
+        }
+    }
+
+    fn could_unlock(&self, path: &RealPath) -> bool {
+        let barrier =
+            path.ancestors().find_map(|above| Some((above, (self.inspect)(&RealPath::new(above)).ok()?)));
+        barrier.is_some_and(|(above, stat)| {
+            stat.st_uid == self.host.uid && self.policy.verdict(above).access() == Some(Access::Write)
+        })
+    }
+
+    fn place(&mut self, path: &RealPath) -> Result<()> {
+        let (above, ground) = self.ground(path);
+        let verdict = self.policy.verdict(path);
+        match (verdict, ground) {
+            (Verdict::Private(at), _) if at == path => self.private(path, ground),
+            (Verdict::Outside | Verdict::Private(_), _) => {
+                let is_ours = !path.starts_with("/proc")
+                    && (!path.starts_with("/dev") || path.is_below("/dev/shm".as_ref()));
+                if let Some(target) = self.policy.links.get(path).filter(|_| is_ours) {
+                    self.approach(path);
+                    self.push(path, Action::Link(target.clone()), None);
+                }
+                Ok(())
+            }
+            (Verdict::Hidden(..), Ground::Ours | Ground::Covered) => Ok(()),
+            (Verdict::Hidden(..), _) => self.hide(path, &above, ground),
+            (Verdict::Protected(..), _) => self.show(path, Access::Read, ground),
+            (Verdict::Granted(_, grant), _) => self.show(path, grant.access, ground),
+        }
+    }
+
+    /// Deals with the directories between `path` and what encloses it: makes them where the ground
+    /// is ours, and pins them where the command could otherwise rename them.
+    fn approach(&mut self, path: &RealPath) -> Ground {
+        let (above, ground) = self.ground(path);
+        let between: Vec<_> =
+            path.ancestors().skip(1).take_while(|directory| *directory != &*above).collect();
+        for directory in between.into_iter().rev() {
+            let action = match ground {
+                Ground::Ours | Ground::Covered => {
+                    let mut below = self.policy.grants.within(directory);
+                    Action::Directory {
+                        beside_work: below
+                            .any(|(_, grant)| grant.role == Role::Work && grant.access == Access::Write),
+                    }
+                }
+                Ground::Host(Access::Write) => Action::Pin,
+                Ground::Host(Access::Read) | Ground::System => break,
+            };
+            self.push(directory, action, None);
+            self.enclosing.push((RealPath::new(directory), ground));
+        }
+        ground
+    }
+
+    fn mount(
+        &mut self,
+        path: &RealPath,
+        directory: bool,
+        action: Action,
+        rule: Option<Rights>,
+        becomes: Ground,
+    ) {
+        if matches!(self.approach(path), Ground::Ours | Ground::Covered) {
+            self.push(
+                path,
+                if directory { Action::Directory { beside_work: false } } else { Action::Placeholder },
+                None,
+            );
+        }
+        self.push(path, action, rule);
+        self.enclosing.push((path.clone(), becomes));
+    }
+
+    fn private(&mut self, path: &RealPath, ground: Ground) -> Result<()> {
+        if ground != Ground::Ours && self.find(path)?.is_none() {
+            return Ok(());
+        }
+        let own =
+            |name| Action::Bind { from: self.run_dir.join(name), access: Access::Write, directory: true };
+        let action = match self.policy.grants[path].role {
+            Role::Private(Private::Home) => own("home"),
+            Role::Private(Private::Tmp) => own("tmp"),
+            _ => Action::Scratch,
+        };
+        self.mount(path, true, action, Some(Rights::Write), Ground::Ours);
+        Ok(())
+    }
+
+    fn hide(&mut self, path: &RealPath, above: &RealPath, ground: Ground) -> Result<()> {
+        let Some(stat) = self.find(path)? else {
+            if self.policy.hidden.marks().contains_key(path) && ground != Ground::System {
+                self.absent.push(path.clone());
+            }
+            return Ok(());
+        };
+        let shows_something = self.policy.hidden.marks().within(path).any(|(_, mark)| !mark.on);
+        if shows_something && is_directory(&stat) {
+            self.mount(path, true, Action::HideAllBut, None, Ground::Covered);
+        } else if ground != Ground::System || !self.is_closed(path, above, &stat) {
+            self.mount(path, is_directory(&stat), Action::Hide, None, Ground::Covered);
+        }
+        Ok(())
+    }
+
+    /// Whether a system file's own permissions keep the command out, which saves a mount.
+    fn is_closed(&self, path: &RealPath, system_directory: &RealPath, stat: &Stat) -> bool {
+        use rustix::fs::{Access, access};
+        if self.host.disowned.contains(system_directory) {
+            return stat.st_mode & 0o007 == 0;
+        }
+        stat.st_uid != self.host.uid
+            && [Access::READ_OK, Access::EXEC_OK].iter().all(|&how| access(&**path, how).is_err())
+    }
+
+    fn show(&mut self, path: &RealPath, access: Access, ground: Ground) -> Result<()> {
+        let role = self.policy.grants.get(path).map(|grant| grant.role);
+        let is_enough = match ground {
+            Ground::Host(held) => held == access,
+            // A path that root names is root's to read, though the directory around it is disowned.
+            Ground::System => {
+                access == Access::Read && (matches!(role, None | Some(Role::System)) || !self.host.is_root())
+            }
+            Ground::Ours | Ground::Covered => false,
+        };
+        if is_enough {
+            return Ok(());
+        }
+        let Some(stat) = self.find(path)? else {
+            if ground == Ground::Host(Access::Write)
+                && self.absent.last().is_none_or(|last| !path.starts_with(last))
+            {
+                self.absent.push(path.clone());
+            }
+            return Ok(());
+        };
+        let directory = is_directory(&stat);
+        if ground == Ground::Host(Access::Write) {
+            self.mount(path, directory, Action::Protect, None, Ground::Host(access));
+        } else if self.host.disowned.contains(path) {
+            self.mount(path, directory, Action::BindDisowned, rights(access), Ground::System);
+        } else if FileType::from_raw_mode(stat.st_mode) != FileType::Symlink {
+            let becomes = if role == Some(Role::System) { Ground::System } else { Ground::Host(access) };
+            self.mount(
+                path,
+                directory,
+                Action::Bind { from: path.clone(), access, directory },
+                rights(access),
+                becomes,
+            );
+        }
+        Ok(())
+    }
+}

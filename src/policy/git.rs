@@ -1,0 +1,108 @@
+//! What a git checkout is made of, as far as guarding it needs.
+
+use std::ffi::OsStr;
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use rustix::fs::{FileType, Mode, OFlags};
+
+use super::path::RealPath;
+use super::trace::{Trace, Tracer};
+use crate::error::{Cannot, Result, error};
+
+/// More than any real checkout has. An agent can write in `.git`, so the walk needs an end.
+const MAX_DIRECTORIES: usize = 4096;
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+#[derive(Default)]
+pub struct Checkout {
+    /// The checkout's own git directory, and those of its submodules and linked worktrees.
+    pub git_dirs: Vec<RealPath>,
+    /// The `.git` files and links that lead git to those directories.
+    pub pointers: Vec<RealPath>,
+}
+
+impl Checkout {
+    pub fn at(tracer: &Tracer, top: &RealPath) -> Result<Self> {
+        let mut checkout = Self::default();
+        let own = checkout.follow(tracer, top);
+        let mut pending = vec![own];
+        let mut budget = MAX_DIRECTORIES;
+        while let Some(git_dir) = pending.pop() {
+            let mut groups = vec![git_dir.join("modules"), git_dir.join("worktrees")];
+            while let Some(group) = groups.pop() {
+                let children = tracer.children(&group).cannot(format_args!("list {group}"))?;
+                for (name, _) in children.iter().filter(|(_, file_type)| file_type.is_dir()) {
+                    budget = budget.checked_sub(1).ok_or_else(|| {
+                        error!("{top} has more than {MAX_DIRECTORIES} submodule and worktree directories to guard")
+                    })?;
+                    // A submodule's name may hold slashes, so its git directory lies at any depth.
+                    let child = group.join(name);
+                    if ["config", "commondir"].iter().any(|file| tracer.file_type(&child.join(file)).is_ok())
+                    {
+                        checkout.follow_worktree(tracer, &child);
+                        pending.push(child);
+                    } else {
+                        groups.push(child);
+                    }
+                }
+            }
+            checkout.git_dirs.push(git_dir);
+        }
+        Ok(checkout)
+    }
+
+    /// The git directory that `top/.git` leads to.
+    fn follow(&mut self, tracer: &Tracer, top: &RealPath) -> RealPath {
+        let dot_git = self.note_links(tracer.trace(top, ".git"));
+        if !matches!(dot_git.found, Ok(FileType::RegularFile)) {
+            return dot_git.real;
+        }
+        self.pointers.push(dot_git.real.clone());
+        match read_pointer(tracer, &dot_git.real, "gitdir: ") {
+            Some(target) => self.note_links(tracer.trace(top, target)).real,
+            None => dot_git.real,
+        }
+    }
+
+    /// Finds the `.git` file in the directory where a submodule or worktree is checked out.
+    fn follow_worktree(&mut self, tracer: &Tracer, git_dir: &RealPath) {
+        let submodule = || {
+            let worktree = parse_config(&read(tracer, &git_dir.join("config"))?)?.string("core.worktree")?;
+            Some(PathBuf::from(OsStr::from_bytes(&worktree)).join(".git"))
+        };
+        if let Some(pointer) = read_pointer(tracer, &git_dir.join("gitdir"), "").or_else(submodule) {
+            let pointer = self.note_links(tracer.trace(git_dir, pointer));
+            if matches!(pointer.found, Ok(FileType::RegularFile)) {
+                self.pointers.push(pointer.real);
+            }
+        }
+    }
+
+    fn note_links(&mut self, trace: Trace) -> Trace {
+        self.pointers.extend(trace.links.iter().map(|(link, _)| link.clone()));
+        trace
+    }
+}
+
+/// A small regular file. It may be an agent's, so it must not make us wait.
+pub fn read(tracer: &Tracer, path: &RealPath) -> Option<Vec<u8>> {
+    let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let file = std::fs::File::from(rustix::fs::open(tracer.locate(path), flags, Mode::empty()).ok()?);
+    file.metadata().ok().filter(|metadata| metadata.is_file() && metadata.len() <= MAX_FILE_BYTES)?;
+    let mut bytes = Vec::new();
+    file.take(MAX_FILE_BYTES).read_to_end(&mut bytes).ok()?;
+    Some(bytes)
+}
+
+/// The path in one of git's one-line files.
+fn read_pointer(tracer: &Tracer, path: &RealPath, prefix: &str) -> Option<PathBuf> {
+    let text = read(tracer, path)?;
+    Some(OsStr::from_bytes(text.strip_prefix(prefix.as_bytes())?.trim_ascii_end()).into())
+}
+
+pub fn parse_config(bytes: &[u8]) -> Option<gix_config::File> {
+    gix_config::File::from_bytes_no_includes(bytes, gix_config::file::Metadata::api(), Default::default())
+        .ok()
+}

@@ -1,0 +1,111 @@
+//! Turning the `hide`, `protect` and `alert` entries into real paths.
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use super::git::Checkout;
+use super::mask::Mask;
+use super::path::{PathMap, RealPath};
+use super::trace::{Trace, Tracer};
+use super::{Source, glob};
+use crate::error::Result;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Guard {
+    Hide,
+    Unhide,
+    Protect,
+    Unprotect,
+    Alert,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    pub guard: Guard,
+    /// Where `pattern` starts, taken literally. None: in each checkout.
+    pub anchor: Option<RealPath>,
+    pub pattern: OsString,
+    /// Later layers win over earlier ones.
+    pub layer: usize,
+    pub source: Source,
+}
+
+impl Entry {
+    pub fn exact(guard: Guard, path: RealPath, layer: usize, reason: &str) -> Self {
+        Self { guard, anchor: Some(path), pattern: OsString::new(), layer, source: Source::rule(reason) }
+    }
+}
+
+#[derive(Default)]
+pub struct Guards {
+    pub hidden: Mask,
+    pub protected: Mask,
+    pub alerts: PathMap<Source>,
+}
+
+/// Expands `entries` against the file system. `tops` are the directories to treat as checkouts.
+pub fn expand(tracer: &Tracer, entries: &[Entry], tops: &[RealPath]) -> Result<Guards> {
+    let checkouts: PathMap<Checkout> =
+        tops.iter().map(|top| Ok((top.clone(), Checkout::at(tracer, top)?))).collect::<Result<_>>()?;
+    let mut found: Vec<(&Entry, RealPath)> = Vec::new();
+    for entry in entries {
+        let anchors = entry.anchor.as_ref().map_or(tops, std::slice::from_ref);
+        for anchor in anchors {
+            found.extend(
+                paths_of(tracer, entry, anchor, checkouts.get(anchor))?.into_iter().map(|path| (entry, path)),
+            );
+        }
+    }
+    // Within a layer the more specific entry wins, and at the same path a lift does.
+    let lifts = |entry: &Entry| matches!(entry.guard, Guard::Unhide | Guard::Unprotect);
+    found.sort_by_key(|(entry, path)| (entry.layer, path.as_os_str().len(), lifts(entry)));
+
+    let mut guards = Guards::default();
+    for (entry, path) in found {
+        let source = entry.source.clone();
+        match entry.guard {
+            Guard::Hide | Guard::Unhide => guards.hidden.set(path, !lifts(entry), source),
+            Guard::Protect | Guard::Unprotect => guards.protected.set(path, !lifts(entry), source),
+            Guard::Alert => drop(guards.alerts.insert(path, source)),
+        }
+    }
+    Ok(guards)
+}
+
+fn paths_of(
+    tracer: &Tracer,
+    entry: &Entry,
+    anchor: &RealPath,
+    checkout: Option<&Checkout>,
+) -> Result<Vec<RealPath>> {
+    let pattern = Path::new(&entry.pattern);
+    let mut paths = Vec::new();
+    let mut traces: Vec<Trace> = Vec::new();
+    match (checkout, pattern.strip_prefix(".git")) {
+        // `.git/x` means x in each git directory of the checkout.
+        (Some(checkout), Ok(rest)) => {
+            for git_dir in &checkout.git_dirs {
+                traces.extend(glob::expand(tracer, git_dir, rest)?);
+            }
+            // Guarding a git directory is no use if git can be sent to another.
+            if entry.guard == Guard::Protect {
+                paths.extend(checkout.pointers.iter().cloned());
+            }
+        }
+        _ => traces = glob::expand(tracer, anchor, pattern)?,
+    }
+    for trace in traces {
+        let leaves_by_link =
+            checkout.is_some() && trace.links.iter().any(|(link, _)| link.starts_with(anchor));
+        match entry.guard {
+            // A link that could be replaced would lead the host to another file.
+            Guard::Protect | Guard::Alert => paths.extend(trace.into_route()),
+            // A link that an agent left must not steer a lift to a guarded path elsewhere.
+            Guard::Unhide | Guard::Unprotect if leaves_by_link && !trace.real.is_below(anchor) => {}
+            _ => paths.push(trace.real),
+        }
+    }
+    Ok(paths)
+}

@@ -1,0 +1,51 @@
+//! The `hide` and `protect` lists, with what `unhide` and `unprotect` lifted from them.
+
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use super::Source;
+use super::path::{PathMap, RealPath, Tree};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Mark {
+    /// False where the restriction is lifted.
+    pub on: bool,
+    pub source: Source,
+}
+
+/// A set of paths, stored as marks of which the most specific decides.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Mask(PathMap<Mark>);
+
+impl Mask {
+    /// Decides for `path` and everything below it, over whatever was set before.
+    pub fn set(&mut self, path: RealPath, on: bool, source: Source) {
+        let below: Vec<_> = self.0.within(&path).map(|(path, _)| path.clone()).collect();
+        for path in below {
+            self.0.remove(&path);
+        }
+        self.0.insert(path, Mark { on, source });
+    }
+
+    /// The entry that puts `path` in the set, if one does.
+    pub fn holds(&self, path: &Path) -> Option<(&RealPath, &Source)> {
+        self.0.covering(path).filter(|(_, mark)| mark.on).map(|(path, mark)| (path, &mark.source))
+    }
+
+    pub fn marks(&self) -> &PathMap<Mark> {
+        &self.0
+    }
+
+    /// Everything that either set holds. Neither side's lifts touch the other's entries.
+    pub fn union(&self, other: &Self) -> Self {
+        let mark = |(path, own): (&RealPath, &Mark)| {
+            let mark = match self.holds(path).or_else(|| other.holds(path)) {
+                Some((_, source)) => Mark { on: true, source: source.clone() },
+                None => own.clone(),
+            };
+            (path.clone(), mark)
+        };
+        Self(self.0.iter().chain(&other.0).map(mark).collect())
+    }
+}

@@ -1,0 +1,212 @@
+//! What a sandbox may do, as plain data in which every entry knows where it came from.
+//!
+//! Nothing in this module changes the system.
+
+pub mod catalog;
+pub mod environment;
+mod expand;
+mod git;
+mod glob;
+mod grants;
+pub mod guards;
+pub mod mask;
+pub mod path;
+pub mod places;
+pub mod profile;
+pub mod resolve;
+pub mod root_only;
+pub mod trace;
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::fmt;
+use std::path::Path;
+use std::time::Duration;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use self::environment::Variables;
+use self::mask::Mask;
+use self::path::{PathMap, RealPath, Tree};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Policy {
+    /// The profiles that were asked for, by name.
+    pub profiles: Vec<String>,
+    pub home: RealPath,
+    pub working_dir: Sourced<RealPath>,
+    pub grants: PathMap<Grant>,
+    /// Links on the way to a grant, with their targets, so that its usual name works inside.
+    pub links: PathMap<OsString>,
+    pub hidden: Mask,
+    pub protected: Mask,
+    pub alerts: PathMap<Source>,
+    /// The entries behind the three lists above that reach beyond the working directory, kept
+    /// unexpanded for directories that are granted later.
+    pub standing_guards: Vec<guards::Entry>,
+    pub variables: Variables,
+    pub network: Sourced<Network>,
+    pub timeout: Option<Sourced<Duration>>,
+    pub accepted_gaps: BTreeSet<Gap>,
+    /// Entries that were asked for and are not in force.
+    pub skipped: Vec<Skipped>,
+}
+
+impl Policy {
+    /// What the command can do at `path`, and the entry that decides it.
+    pub fn verdict(&self, path: &Path) -> Verdict<'_> {
+        let Some((at, grant)) = self.grants.covering(path) else {
+            return Verdict::Outside;
+        };
+        if let Role::Private(_) = grant.role {
+            return Verdict::Private(at);
+        }
+        if let Some((at, source)) = self.hidden.holds(path) {
+            return Verdict::Hidden(at, source);
+        }
+        match self.protected.holds(path) {
+            Some((at, source)) if grant.access == Access::Write => Verdict::Protected(at, source),
+            _ => Verdict::Granted(at, grant),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Verdict<'a> {
+    Outside,
+    /// In a directory of the sandbox's own, which shows nothing of the host's.
+    Private(&'a RealPath),
+    Hidden(&'a RealPath, &'a Source),
+    Protected(&'a RealPath, &'a Source),
+    Granted(&'a RealPath, &'a Grant),
+}
+
+impl Verdict<'_> {
+    /// The access to the host's file.
+    pub fn access(self) -> Option<Access> {
+        match self {
+            Self::Outside | Self::Private(_) | Self::Hidden(..) => None,
+            Self::Protected(..) => Some(Access::Read),
+            Self::Granted(_, grant) => Some(grant.access),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Grant {
+    pub access: Access,
+    pub role: Role,
+    pub source: Source,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum Access {
+    Read,
+    Write,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Role {
+    /// From the built-in `base`. A root caller reads these as any other user would.
+    System,
+    /// The working directory and `paths.*`.
+    Work,
+    Home,
+    Private(Private),
+}
+
+/// A directory that the sandbox has to itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Private {
+    Home,
+    Tmp,
+    /// In memory, and never kept.
+    Scratch,
+}
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema, clap::ValueEnum,
+)]
+#[serde(rename_all = "kebab-case")]
+pub enum Network {
+    /// A private loopback and nothing else.
+    None,
+    /// The host's network.
+    Host,
+}
+
+/// Something that a run cannot enforce. It is refused unless the policy accepts it.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema, clap::ValueEnum,
+)]
+#[serde(rename_all = "kebab-case")]
+pub enum Gap {
+    /// With the host's network, the host's abstract unix sockets can be reached.
+    AbstractSockets,
+    /// A host socket that lies inside a grant can be connected to.
+    PathnameSockets,
+    /// A file that is passed read-only as a descriptor can be truncated.
+    Truncate,
+    /// A root caller can read root-only files in system directories other than /etc.
+    RootOnlyFiles,
+    /// A directory that is passed as a descriptor leads around the mounts, so around hide and protect.
+    DirectoryFd,
+}
+
+/// Where an entry came from.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Source {
+    /// The program itself, for the stated reason.
+    Rule(String),
+    Profile(String),
+    Flag(String),
+}
+
+impl Source {
+    pub fn rule(reason: &str) -> Self {
+        Self::Rule(reason.to_owned())
+    }
+
+    pub fn is_flag(&self) -> bool {
+        matches!(self, Self::Flag(_))
+    }
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Rule(text) | Self::Flag(text) => crate::text::show(text).fmt(f),
+            Self::Profile(name) => write!(f, "profile {}", crate::text::show(name)),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Sourced<T> {
+    pub value: T,
+    pub source: Source,
+}
+
+impl<T> Sourced<T> {
+    pub fn by_default(value: T) -> Self {
+        Self { value, source: Source::rule("default") }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Skipped {
+    pub entry: String,
+    pub reason: String,
+    pub source: Source,
+}
+
+/// The name by which users know a value of one of the enums above.
+pub fn name_of(value: &impl Serialize) -> String {
+    serde_json::to_value(value).ok().and_then(|name| name.as_str().map(str::to_owned)).unwrap_or_default()
+}
+
+/// The reasons for the guards that nothing lifts.
+pub const OWN_CONFIG: &str = "sandbox-run's configuration";
+pub const OWN_STATE: &str = "sandbox-run's state";

@@ -1,0 +1,167 @@
+//! The directories that mean something on a host: home, the runner's own, and those that nobody
+//! grants by accident.
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+use super::catalog::Catalog;
+use super::path::RealPath;
+use super::trace::{Trace, Tracer};
+
+/// The runner's files inside a sandbox. They are under `/dev` because that is always ours to
+/// write in, whatever is granted.
+pub const INSIDE: &str = "/dev/sandbox-run";
+pub const INSIDE_BIN: &str = "/dev/sandbox-run/bin";
+
+const SYSTEM_CONFIG: &str = "/etc/sandbox-run";
+
+/// Relative to home. A grant that names one shows it, and a wider grant does not.
+const KEY_STORES: &[&str] = &[
+    ".aws",
+    ".azure",
+    ".cargo/credentials",
+    ".cargo/credentials.toml",
+    ".config/gcloud",
+    ".config/gh",
+    ".config/git/credentials",
+    ".config/gopass",
+    ".docker",
+    ".git-credentials",
+    ".gnupg",
+    ".kube",
+    ".local/share/gopass/stores",
+    ".local/share/keyrings",
+    ".netrc",
+    ".npmrc",
+    ".password-store",
+    ".pki",
+    ".pypirc",
+    ".ssh",
+];
+
+/// System directories, with all that is in them.
+const SYSTEM_TREES: &[&str] = &[
+    "/bin",
+    "/boot",
+    "/etc",
+    "/lib",
+    "/lib32",
+    "/lib64",
+    "/nix/store",
+    "/proc",
+    "/run",
+    "/sbin",
+    "/sys",
+    "/usr",
+    "/var/spool",
+    "/dev",
+];
+
+/// Where people do keep projects within those.
+const PROJECT_AREAS: &[&str] = &["/dev/shm", "/run/media", "/usr/local/src", "/usr/src"];
+
+/// System directories whose children may be anybody's.
+const SYSTEM_PARENTS: &[&str] = &[
+    "/home",
+    "/media",
+    "/mnt",
+    "/nix",
+    "/opt",
+    "/root",
+    "/srv",
+    "/tmp",
+    "/var",
+    "/var/cache",
+    "/var/home",
+    "/var/lib",
+    "/var/log",
+    "/var/tmp",
+];
+
+pub struct Places {
+    pub tracer: Tracer,
+    pub home: Trace,
+}
+
+impl Places {
+    pub fn find() -> Self {
+        let tracer = Tracer::default();
+        let home = env::home_dir()
+            .filter(|home| home.is_absolute())
+            .map(|home| tracer.trace(&RealPath::new("/"), home));
+        // A container gives `/` to a user that it does not know, and that cannot be made private.
+        let home = home
+            .filter(|home| home.real.parent().is_some())
+            .unwrap_or_else(|| tracer.trace(&RealPath::new("/"), "/home/sandbox"));
+        Self { tracer, home }
+    }
+
+    /// The directory that an XDG variable names, then the one that holds without it. Another run
+    /// may have other variables, so both are guarded.
+    fn xdg(&self, variable: &str, default: &str) -> Vec<PathBuf> {
+        let named = env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
+        let mut both: Vec<_> = named.into_iter().chain([Path::join(&self.home.real, default)]).collect();
+        both.dedup();
+        both.into_iter().map(|directory| directory.join("sandbox-run")).collect()
+    }
+
+    /// The user's configuration directory comes first.
+    pub fn config_directories(&self) -> Vec<PathBuf> {
+        let mut directories = self.xdg("XDG_CONFIG_HOME", ".config");
+        directories.push(SYSTEM_CONFIG.into());
+        directories
+    }
+
+    pub fn user_profiles(&self) -> PathBuf {
+        self.config_directories().swap_remove(0).join("profiles")
+    }
+
+    pub fn catalog(&self) -> Catalog {
+        Catalog { directories: vec![self.user_profiles(), Path::new(SYSTEM_CONFIG).join("profiles")] }
+    }
+
+    /// Where runs keep their state, best first. The last is for users without a writable home.
+    pub fn state_directories(&self) -> Vec<PathBuf> {
+        let mut directories = self.xdg("XDG_STATE_HOME", ".local/state");
+        directories.push(format!("/tmp/sandbox-run-{}", rustix::process::geteuid().as_raw()).into());
+        directories
+    }
+
+    pub fn key_stores(&self) -> Vec<RealPath> {
+        KEY_STORES.iter().map(|store| self.tracer.trace(&self.home.real, store).real).collect()
+    }
+
+    /// Why `path` is too much to grant without naming it, if it is.
+    pub fn sensitivity(&self, path: &RealPath, key_stores: &[RealPath]) -> Option<&'static str> {
+        let home = &self.home.real;
+        let in_system_tree = SYSTEM_TREES.iter().any(|tree| path.starts_with(tree))
+            && !PROJECT_AREAS.iter().any(|area| path.is_below(area.as_ref()))
+            && !path.is_below(home);
+        if path.parent().is_none() {
+            Some("the root directory")
+        } else if path == home {
+            Some("your home directory")
+        } else if home.starts_with(path) {
+            Some("an ancestor of your home directory")
+        } else if key_stores.iter().any(|store| path.starts_with(store)) {
+            Some("a key store")
+        } else if in_system_tree || SYSTEM_PARENTS.iter().any(|parent| **path == *Path::new(parent)) {
+            Some("a system directory")
+        } else {
+            None
+        }
+    }
+
+    /// The flag that grants `path`, as a user would write it.
+    pub fn flag_for(&self, path: &Path, access: super::Access) -> String {
+        use crate::text::quote;
+        let in_home =
+            path.strip_prefix(&self.home.real).ok().filter(|rest| rest.to_string_lossy().starts_with('.'));
+        match (in_home, access) {
+            (Some(rest), super::Access::Read) => format!("--home-ro {}", quote(rest)),
+            (Some(rest), super::Access::Write) => format!("--home-rw {}", quote(rest)),
+            (None, super::Access::Read) => format!("--grant-ro {}", quote(path)),
+            (None, super::Access::Write) => format!("--grant {}", quote(path)),
+        }
+    }
+}

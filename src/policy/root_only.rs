@@ -1,0 +1,35 @@
+//! Hiding what only root may read, where the mount itself cannot disown a root caller.
+
+use std::os::unix::fs::PermissionsExt;
+
+use super::path::{RealPath, Tree};
+use super::{Policy, Role, Source};
+use crate::error::{Cannot, Result};
+
+/// Hides everything below `top` that other users cannot read, unless the policy names it.
+pub fn hide_below(policy: &mut Policy, top: RealPath) -> Result<()> {
+    let mut pending = vec![top];
+    while let Some(directory) = pending.pop() {
+        for entry in std::fs::read_dir(&directory).cannot(format_args!("list {directory}"))?.flatten() {
+            let Ok(metadata) = entry.metadata() else { continue };
+            let path = directory.join(entry.file_name());
+            let needed = if metadata.is_dir() { 0o005 } else { 0o004 };
+            if metadata.permissions().mode() & needed == needed {
+                pending.extend(metadata.is_dir().then_some(path));
+                continue;
+            }
+            let is_system =
+                policy.grants.covering(&path).is_some_and(|(_, grant)| grant.role == Role::System);
+            if is_system && policy.hidden.marks().covering(&path).is_none() {
+                let named: Vec<_> = policy
+                    .grants
+                    .within(&path)
+                    .map(|(path, grant)| (path.clone(), grant.source.clone()))
+                    .collect();
+                policy.hidden.set(path, true, Source::rule("only root may read it"));
+                named.into_iter().for_each(|(path, source)| policy.hidden.set(path, false, source));
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,112 @@
+//! Following a path link by link, so that a policy names real places and knows how it got there.
+
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::ffi::OsString;
+use std::io;
+use std::path::{Component, Path, PathBuf};
+
+use rustix::fs::FileType;
+
+use super::path::RealPath;
+
+/// The kernel's own limit.
+const MAX_LINKS: usize = 40;
+
+pub struct Trace {
+    /// Where the path leads, or would lead if it existed.
+    pub real: RealPath,
+    /// What is there.
+    pub found: io::Result<FileType>,
+    /// The links that were followed, with their targets.
+    pub links: Vec<(RealPath, OsString)>,
+}
+
+impl Trace {
+    /// Each link, and then the end: all that decides what the path means.
+    pub fn into_route(self) -> impl Iterator<Item = RealPath> {
+        self.links.into_iter().map(|(link, _)| link).chain([self.real])
+    }
+}
+
+pub struct Tracer {
+    /// Where `/` is to be found.
+    root: RealPath,
+    /// Directories already seen not to be links: most paths of a policy share their beginnings.
+    directories: RefCell<HashSet<OsString>>,
+}
+
+impl Default for Tracer {
+    fn default() -> Self {
+        Self::rooted_at(RealPath::new("/"))
+    }
+}
+
+impl Tracer {
+    pub fn rooted_at(root: RealPath) -> Self {
+        Self { root, directories: RefCell::default() }
+    }
+
+    /// The name by which to open a path that has no links left in it.
+    pub fn locate(&self, path: &RealPath) -> PathBuf {
+        Path::join(&self.root, path.relative())
+    }
+
+    /// What is at `path` itself, without following it.
+    pub fn file_type(&self, path: &RealPath) -> io::Result<FileType> {
+        if self.directories.borrow().contains(path.as_os_str()) {
+            return Ok(FileType::Directory);
+        }
+        let found = FileType::from_raw_mode(rustix::fs::lstat(self.locate(path))?.st_mode);
+        if found == FileType::Directory {
+            self.directories.borrow_mut().insert(path.as_os_str().to_owned());
+        }
+        Ok(found)
+    }
+
+    /// Follows `path`, which if relative starts at `start`.
+    pub fn trace(&self, start: &RealPath, path: impl AsRef<Path>) -> Trace {
+        let mut trace = Trace { real: start.clone(), found: Ok(FileType::Directory), links: Vec::new() };
+        self.follow(path.as_ref(), &mut trace);
+        trace
+    }
+
+    fn follow(&self, path: &Path, trace: &mut Trace) {
+        for component in path.components() {
+            if component == Component::RootDir {
+                trace.real = RealPath::new("/");
+                continue;
+            }
+            trace.real = trace.real.join(component);
+            if trace.found.is_ok() {
+                trace.found = self.file_type(&trace.real);
+            }
+            if !matches!(trace.found, Ok(FileType::Symlink)) {
+                continue;
+            }
+            match std::fs::read_link(self.locate(&trace.real)) {
+                Ok(target) if trace.links.len() < MAX_LINKS => {
+                    trace.links.push((trace.real.clone(), target.clone().into()));
+                    trace.real = trace.real.join("..");
+                    trace.found = Ok(FileType::Directory);
+                    self.follow(&target, trace);
+                }
+                Ok(_) => trace.found = Err(rustix::io::Errno::LOOP.into()),
+                Err(cause) => trace.found = Err(cause),
+            }
+        }
+    }
+
+    /// The entries of a directory, with their types. Nothing, if it is missing or not ours to enter.
+    pub fn children(&self, directory: &RealPath) -> io::Result<Vec<(OsString, std::fs::FileType)>> {
+        let location = self.locate(directory);
+        match std::fs::read_dir(&location) {
+            Ok(entries) => {
+                entries.map(|entry| entry.and_then(|e| Ok((e.file_name(), e.file_type()?)))).collect()
+            }
+            // One that can be entered and not listed may hold anything, so that stays an error.
+            Err(_) if rustix::fs::stat(location.join(".")).is_err() => Ok(Vec::new()),
+            Err(cause) => Err(cause),
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! Telling work from litter in a run's private directories.
+//!
+//! The command chose everything in there, so each step is relative to a descriptor and follows no
+//! link. Whatever cannot be judged or removed counts as work.
+
+use std::ffi::{OsStr, OsString};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, statat, unlinkat};
+use rustix::io::{Errno, Result};
+
+use crate::sys::kernel::matches;
+
+/// Each level holds a descriptor.
+const MAX_DEPTH: usize = 200;
+
+/// Names at the top of a private directory that are never work.
+const SCRATCH: [&str; 3] = [".*", "hsperfdata_*", "tmux-*"];
+
+pub fn open_directory(parent: impl AsFd, name: impl rustix::path::Arg) -> Result<OwnedFd> {
+    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    rustix::fs::openat(parent, name, flags, Mode::empty())
+}
+
+pub fn names_in(directory: &OwnedFd) -> Result<Vec<OsString>> {
+    let names = Dir::read_from(directory)?
+        .map(|entry| Ok(OsStr::from_bytes(entry?.file_name().to_bytes()).to_owned()));
+    names.filter(|name| !matches!(name, Ok(name) if name == "." || name == "..")).collect()
+}
+
+/// Removes the litter from a run's directory, and returns the work that is left.
+pub fn sift(run: &OwnedFd) -> Vec<PathBuf> {
+    let mut work = Vec::new();
+    for name in ["home", "tmp"] {
+        sift_top(run, Path::new(name), 0, &mut work);
+    }
+    work.sort();
+    work
+}
+
+/// Sifts a private directory, or one that was made in it on the way to a grant.
+fn sift_top(parent: &OwnedFd, path: &Path, depth: usize, work: &mut Vec<PathBuf>) {
+    let name = path.file_name().unwrap_or_default();
+    if matches!(unlinkat(parent, name, AtFlags::REMOVEDIR), Ok(()) | Err(Errno::NOENT)) {
+        return;
+    }
+    let listing = open_directory(parent, name).and_then(|directory| Ok((names_in(&directory)?, directory)));
+    let (Ok((names, directory)), true) = (listing, depth < MAX_DEPTH) else {
+        return work.push(path.to_owned());
+    };
+    for name in names {
+        let Ok(stat) = statat(&directory, &name, AtFlags::SYMLINK_NOFOLLOW) else { continue };
+        let is_scratch = SCRATCH.iter().any(|pattern| matches(pattern.as_ref(), &name));
+        // The view marks the directories that lead to a writable grant with the sticky bit.
+        if FileType::from_raw_mode(stat.st_mode) == FileType::Directory && stat.st_mode & 0o7777 == 0o1755 {
+            sift_top(&directory, &path.join(name), depth + 1, work);
+        } else if !is_scratch && holds_work(&directory, &name, depth)
+            || remove(&directory, &name, depth).is_err()
+        {
+            work.push(path.join(name));
+        }
+    }
+    let _ = unlinkat(parent, name, AtFlags::REMOVEDIR);
+}
+
+fn holds_work(parent: &OwnedFd, name: &OsStr, depth: usize) -> bool {
+    let judge = || -> Result<bool> {
+        let stat = statat(parent, name, AtFlags::SYMLINK_NOFOLLOW)?;
+        Ok(match FileType::from_raw_mode(stat.st_mode) {
+            FileType::Directory if depth >= MAX_DEPTH => true,
+            FileType::Directory => {
+                let directory = open_directory(parent, name)?;
+                names_in(&directory)?.iter().any(|name| holds_work(&directory, name, depth + 1))
+            }
+            // The view's own files are empty with mode 000, and its links are dated 1970.
+            FileType::RegularFile => stat.st_size > 0 || stat.st_mode & 0o7777 != 0,
+            FileType::Symlink => stat.st_mtime != 0,
+            _ => false,
+        })
+    };
+    judge().unwrap_or(true)
+}
+
+fn remove(parent: &OwnedFd, name: &OsStr, depth: usize) -> Result<()> {
+    match unlinkat(parent, name, AtFlags::REMOVEDIR) {
+        Err(Errno::NOTDIR) => return unlinkat(parent, name, AtFlags::empty()),
+        Err(Errno::NOTEMPTY | Errno::EXIST) if depth < MAX_DEPTH => {}
+        other => return other,
+    }
+    // Go's module cache, for one, is read-only. The name is a directory, so no link is followed.
+    if statat(parent, name, AtFlags::SYMLINK_NOFOLLOW)?.st_mode & 0o700 != 0o700 {
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let directory = rustix::fs::openat(parent, name, flags, Mode::empty())?;
+        rustix::fs::chmod(crate::sys::descriptor::path_of(&directory), Mode::RWXU)?;
+    }
+    let directory = open_directory(parent, name)?;
+    names_in(&directory)?.iter().try_for_each(|name| remove(&directory, name, depth + 1))?;
+    unlinkat(parent, name, AtFlags::REMOVEDIR)
+}

@@ -1,0 +1,107 @@
+//! Starting processes.
+
+use std::ffi::{CStr, CString, c_char};
+use std::io;
+use std::os::fd::{BorrowedFd, RawFd};
+
+use nix::sched::CloneFlags;
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+
+use super::{check, descriptor};
+
+/// Ends this process without running anything that belongs to the one it was copied from.
+pub fn exit(code: u8) -> ! {
+    // SAFETY: `_exit` has no preconditions.
+    unsafe { libc::_exit(code.into()) }
+}
+
+/// Forks into new `namespaces`. The child keeps only the descriptors in `kept`, runs `child`, and
+/// exits with what that returns. `child` must use no other descriptor.
+pub fn fork(namespaces: CloneFlags, kept: &[RawFd], child: impl FnOnce() -> u8) -> io::Result<Pid> {
+    let flags = (namespaces.bits() | libc::SIGCHLD) as libc::c_ulong;
+    assert!(!namespaces.intersects(CloneFlags::CLONE_VM | CloneFlags::CLONE_FILES));
+    // SAFETY: without CLONE_VM the child has a copy of our memory, and with one thread no lock in
+    // that copy is held. It never returns, so the owners of what it closes are never dropped.
+    let pid = check(unsafe { libc::syscall(libc::SYS_clone, flags, 0usize, 0usize, 0usize, 0usize) })?;
+    match Pid::from_raw(pid as i32) {
+        Some(pid) => Ok(pid),
+        None if descriptor::close_all_but(kept).is_ok() => exit(child()),
+        None => exit(125),
+    }
+}
+
+/// Runs `child` in a process that shares our memory.
+///
+/// # Safety
+/// `child` and `stack` must outlive its use of them, and we must not race it for any memory.
+unsafe fn clone_sharing_memory(
+    flags: i32,
+    stack: &mut Vec<u128>,
+    child: &mut &mut dyn FnMut(),
+) -> io::Result<Pid> {
+    extern "C" fn start(child: *mut libc::c_void) -> i32 {
+        // SAFETY: this is the reference passed below, which the caller keeps alive.
+        let child = unsafe { &mut *child.cast::<&mut dyn FnMut()>() };
+        child();
+        exit(125)
+    }
+    let top = stack.spare_capacity_mut().as_mut_ptr_range().end.cast();
+    let flags = flags | libc::CLONE_VM | libc::SIGCHLD;
+    // SAFETY: `top` is the aligned end of memory that only the child uses; the rest is the caller's.
+    let pid = check(unsafe { libc::clone(start, top, flags, std::ptr::from_mut(child).cast()) })?;
+    Pid::from_raw(pid).ok_or_else(|| io::Error::other("clone returned no process"))
+}
+
+/// Proof that we are in the child of [`spawn`], whose only future is to exec or exit.
+pub struct BeforeExec(());
+
+/// Starts a process without copying our memory. `child` execs, or returns why it could not.
+///
+/// `child` borrows what it uses: it shares our memory but not our descriptor table, so a value
+/// that it dropped would be gone for us while its descriptor stayed open.
+pub fn spawn<E>(child: impl Fn(BeforeExec) -> E) -> io::Result<Result<Pid, E>> {
+    let mut failure = None;
+    let mut stack = Vec::with_capacity(7 * 1024);
+    let mut run = || failure = Some(child(BeforeExec(())));
+    // SAFETY: CLONE_VFORK suspends our only thread until the child has exec'd or exited, and we
+    // install no signal handler that could run on its stack.
+    let pid = unsafe { clone_sharing_memory(libc::CLONE_VFORK, &mut stack, &mut (&mut run as _)) }?;
+    Ok(failure.map_or(Ok(pid), Err))
+}
+
+impl BeforeExec {
+    /// Leaves exactly `table` open for the new program. No other descriptor is usable afterwards.
+    pub fn arrange_descriptors(&self, table: &[(RawFd, BorrowedFd<'_>)]) -> io::Result<()> {
+        descriptor::arrange(table)
+    }
+
+    /// Returns only if it failed.
+    pub fn exec(&self, program: &CStr, argv: &[CString], env: &[CString]) -> io::Error {
+        let pointers = |strings: &[CString]| -> Vec<*const c_char> {
+            strings.iter().map(|string| string.as_ptr()).chain([std::ptr::null()]).collect()
+        };
+        let (argv, env) = (pointers(argv), pointers(env));
+        // SAFETY: both arrays end in null and point at strings that outlive the call.
+        unsafe { libc::execve(program.as_ptr(), argv.as_ptr(), env.as_ptr()) };
+        io::Error::last_os_error()
+    }
+}
+
+/// Calls `visit` with the id of an idle process in a new user namespace.
+pub fn with_user_namespace<T>(visit: impl FnOnce(Pid) -> T) -> io::Result<T> {
+    let mut stack = Vec::with_capacity(1024);
+    // The child ends at once. Until it is reaped, its entry in /proc still leads to its namespace.
+    let mut idle = || {};
+    let flags = libc::CLONE_NEWUSER | libc::CLONE_FILES | libc::CLONE_VFORK;
+    // SAFETY: CLONE_VFORK suspends our only thread until the child has exited.
+    let pid = unsafe { clone_sharing_memory(flags, &mut stack, &mut (&mut idle as _)) }?;
+    let visited = visit(pid);
+    waitpid(Some(pid), WaitOptions::empty())?;
+    Ok(visited)
+}
+
+/// Ends a child and collects it.
+pub fn kill_and_reap(child: Pid) {
+    let _ = kill_process(child, Signal::KILL);
+    let _ = waitpid(Some(child), WaitOptions::empty());
+}

@@ -1,0 +1,69 @@
+//! Users' bytes as text that is safe to print.
+
+use std::ffi::OsStr;
+use std::fmt::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+
+/// Displays a path or argument on one line, with whatever a terminal would act on escaped.
+pub fn show(text: &(impl AsRef<OsStr> + ?Sized)) -> Shown<'_> {
+    Shown(text.as_ref().as_bytes())
+}
+
+pub struct Shown<'a>(&'a [u8]);
+
+impl fmt::Display for Shown<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for chunk in self.0.utf8_chunks() {
+            for c in chunk.valid().chars() {
+                let reorders = matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+                if c.is_control() || reorders {
+                    write!(f, "{}", c.escape_default())?;
+                } else {
+                    f.write_char(c)?;
+                }
+            }
+            write!(f, "{}", chunk.invalid().escape_ascii())?;
+        }
+        Ok(())
+    }
+}
+
+/// One shell word, for remedies that people paste.
+pub fn quote(text: &(impl AsRef<OsStr> + ?Sized)) -> String {
+    let bytes = text.as_ref().as_bytes();
+    let plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"/._-+=:,@".contains(byte);
+    let shown = show(text).to_string();
+    if !bytes.is_empty() && bytes.iter().all(plain) {
+        shown
+    } else if shown.as_bytes() == bytes {
+        format!("'{}'", shown.replace('\'', r"'\''"))
+    } else {
+        format!("$'{}'", bytes.escape_ascii())
+    }
+}
+
+/// The candidate that `word` is most likely a misspelling of.
+pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let likeness = |candidate: &&str| strsim::jaro_winkler(word, candidate);
+    candidates.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn control_characters_and_stray_bytes_are_escaped() {
+        let name = OsStr::from_bytes(b"a\x1b[2J\nb\xff");
+        assert_eq!(show(name).to_string(), r"a\u{1b}[2J\nb\xff");
+        assert_eq!(show("größe").to_string(), "größe");
+    }
+
+    #[test]
+    fn a_quoted_word_is_one_word() {
+        assert_eq!(quote("/a/b.c"), "/a/b.c");
+        assert_eq!(quote("it's $(x)"), r"'it'\''s $(x)'");
+        assert_eq!(quote("a\n'b"), r"$'a\n\'b'");
+        assert_eq!(quote(""), "''");
+    }
+}
