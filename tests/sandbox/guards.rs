@@ -1,0 +1,137 @@
+//! Files that make the host run code are guarded by default.
+
+use crate::support::*;
+
+/// Appending to `path` fails by default, and works once it is unprotected.
+#[track_caller]
+fn assert_protected(s: &Scratch, flags: &str, path: &str) {
+    let append = format!("tee -a {path}");
+    s.sh(flags, &append).run().fails_with(EROFS);
+    s.sh(&format!("{flags} --unprotect {path}"), &append).run().succeeds();
+}
+
+#[test]
+fn gits_config_files_and_hooks_are_protected() {
+    each_caller(|s| {
+        s.repository(".");
+        s.write(".git/commondir", ".\n");
+        s.write(".git/config.worktree", "");
+        s.write(".git/hooks/pre-commit", "");
+        for name in ["config", "commondir", "config.worktree", "hooks/pre-commit"] {
+            assert_protected(s, "", &format!(".git/{name}"));
+        }
+    });
+}
+
+#[test]
+fn a_hook_cannot_be_added() {
+    each_caller(|s| {
+        s.repository(".");
+        let add = "touch .git/hooks/post-checkout";
+        s.sh("", add).run().fails_with(EROFS);
+        s.sh("--unprotect .git/hooks", add).run().succeeds();
+    });
+}
+
+#[test]
+fn the_git_directory_cannot_be_swapped_for_another() {
+    each_caller(|s| {
+        s.repository(".");
+        s.sh("", "mv .git old").run().fails_with(EBUSY);
+        s.sh("", "mv .git/hooks .git/old").run().fails_with(EBUSY);
+        s.sh("--unprotect .git", "mv .git/hooks .git/old && mv .git old").run().succeeds();
+    });
+}
+
+#[test]
+fn submodules_are_guarded_at_any_depth() {
+    each_caller(|s| {
+        for path in ["~/leaf", "~/lib", "."] {
+            s.repository(path);
+        }
+        s.host(
+            "set -e; git config --global protocol.file.allow always
+             (cd ~/lib && git submodule add ~/leaf leaf && git commit -m leaf)
+             git submodule add ~/lib vendor/lib && git submodule update --init --recursive",
+        );
+        for git_dir in [".git/modules/vendor/lib", ".git/modules/vendor/lib/modules/leaf"] {
+            s.write(&format!("{git_dir}/hooks/pre-commit"), "");
+            assert_protected(s, "", &format!("{git_dir}/hooks/pre-commit"));
+            assert_protected(s, "", &format!("{git_dir}/config"));
+        }
+        assert_protected(s, "", "vendor/lib/.git");
+        assert_protected(s, "", "vendor/lib/leaf/.git");
+    });
+}
+
+#[test]
+fn an_agents_local_settings_are_protected() {
+    each_caller(|s| {
+        s.write(".claude/settings.local.json", "{}");
+        assert_protected(s, "", ".claude/settings.local.json");
+        s.sh("", "touch .claude/notes.md").run().succeeds();
+    });
+}
+
+#[test]
+fn a_checkout_in_a_writable_grant_is_guarded_too() {
+    each_caller(|s| {
+        s.repository("../other");
+        s.write("../other/.claude/settings.local.json", "{}");
+        assert_protected(s, "--grant ../other", "../other/.git/config");
+        assert_protected(s, "--grant ../other", "../other/.claude/settings.local.json");
+    });
+}
+
+#[test]
+fn git_config_is_covered_again_after_the_host_rewrites_it() {
+    each_caller(|s| {
+        s.repository(".");
+        let script = "echo ready; read _
+                      while test -w .git/config; do sleep 0.05; done; tee -a .git/config";
+        let run = s.sh("", script).start();
+        s.host("git config core.abbrev 12");
+        run.finish().fails_with(EROFS);
+    });
+}
+
+#[test]
+fn a_change_to_an_alert_file_is_allowed_and_reported() {
+    each_caller(|s| {
+        for file in [".envrc", ".mcp.json"] {
+            s.sh("", &format!("echo one > {file}")).run().succeeds().warns_about(file);
+            s.sh("", &format!("cat {file}")).run().prints("one").is_quiet();
+            s.sh("", &format!("echo two > {file}")).run().succeeds().warns_about(file);
+            assert_eq!(s.read(file), "two\n");
+        }
+    });
+}
+
+#[test]
+fn a_change_that_keeps_the_size_and_time_is_still_reported() {
+    each_caller(|s| {
+        s.host("echo one > .envrc && touch -d 2020-01-01 .envrc");
+        s.sh("", "echo two > .envrc && touch -d 2020-01-01 .envrc").run().warns_about(".envrc");
+    });
+}
+
+#[test]
+fn git_can_switch_across_a_change_to_an_alert_file() {
+    each_caller(|s| {
+        s.write(".envrc", "old\n");
+        s.repository(".");
+        s.host("git switch -c next && echo new > .envrc && git commit -am new");
+        s.sh("", "git switch -q main").run().succeeds().warns_about(".envrc");
+        assert_eq!(s.read(".envrc"), "old\n");
+    });
+}
+
+#[test]
+fn a_profile_can_add_an_alert() {
+    each_caller(|s| {
+        s.write("Makefile", "");
+        s.profile("wary", "paths.alert = ['Makefile']");
+        s.sh("", "echo >> Makefile").run().succeeds().is_quiet();
+        s.sh("-p wary", "echo >> Makefile").run().succeeds().warns_about("Makefile");
+    });
+}

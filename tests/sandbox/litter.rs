@@ -1,0 +1,167 @@
+//! A run leaves nothing behind, also after SIGKILL, and no work vanishes silently.
+
+use nix::sys::signal::Signal;
+
+use crate::support::*;
+
+const STATE: &str = "~/.local/state/sandbox-run";
+const WAIT: &str = "echo ready; cat";
+
+/// The number of entries in a directory of the runner's state.
+fn count(s: &Scratch, dir: &str) -> usize {
+    std::fs::read_dir(s.path(&format!("{STATE}/{dir}"))).map_or(0, Iterator::count)
+}
+
+#[test]
+fn no_placeholder_appears_during_a_run_after_it_or_after_sigkill() {
+    each_caller(|s| {
+        s.repository(".");
+        s.host("rm -r .git/hooks");
+        // `find` also sees what git does not: empty directories, and the inside of `.git`.
+        let survey = "git status --porcelain --ignored; find . | sort";
+        let clean = s.host(survey);
+        let flags = "--protect absent/file --hide absent.pem";
+        s.sh(flags, survey).run().prints(&clean).is_quiet();
+        assert_eq!(s.host(survey), clean);
+
+        let run = s.sh(flags, WAIT).start();
+        assert_eq!(s.host(survey), clean);
+        run.signal(Signal::SIGKILL);
+        run.finish().dies_by(libc::SIGKILL);
+        assert_eq!(s.host(survey), clean);
+    });
+}
+
+#[test]
+fn nothing_appears_in_home_but_the_runners_own_directories() {
+    each_caller(|s| {
+        s.launch("-p fleet").succeeds();
+        s.launch("-p fleet --grant ~").succeeds();
+        let others = "cd && find . -name sandbox-run -prune -o -empty -print -o -type f -print";
+        assert_eq!(s.host(others), "./projects/app\n");
+    });
+}
+
+#[test]
+fn no_mount_shows_on_a_host_whose_mounts_are_shared() {
+    as_root(|s| {
+        s.repository(".");
+        let script = "mount --make-rshared /; cat /proc/self/mountinfo > ~/before
+                      $RUNNER -- sh -c 'echo ready; cat'; diff ~/before /proc/self/mountinfo";
+        let run = s.bare("unshare").args(["--mount", "sh", "-ec", script]).start();
+        assert_eq!(s.read(&format!("/proc/{}/mountinfo", run.pid())), s.read("~/before"));
+        run.finish().succeeds();
+    });
+}
+
+#[test]
+fn a_protected_path_that_appears_gets_a_warning() {
+    each_caller(|s| {
+        s.repository(".");
+        s.mkdir(".claude");
+        for file in [".git/config.worktree", ".claude/settings.local.json", "rules"] {
+            s.sh("--protect rules", &format!("touch {file}")).run().succeeds().warns_about(file);
+        }
+    });
+}
+
+#[test]
+fn a_runs_state_lasts_as_long_as_the_run() {
+    each_caller(|s| {
+        let run = s.sh("", &format!("touch ~/.history /tmp/.lock $TMPDIR/scratch; {WAIT}")).start();
+        assert_eq!(count(s, "runs"), 1);
+        run.finish().succeeds().is_quiet();
+        assert_eq!((count(s, "runs"), count(s, "kept")), (0, 0));
+    });
+}
+
+#[test]
+fn a_failed_launch_leaves_no_state() {
+    each_caller(|s| {
+        s.runner("-- no-such-command").run().exits(127);
+        s.launch("--grant absent").is_refused(&["absent"]);
+        assert_eq!((count(s, "runs"), count(s, "kept")), (0, 0));
+    });
+}
+
+#[test]
+fn scratch_that_the_command_made_unreadable_is_removed_too() {
+    each_caller(|s| {
+        s.sh("", "cd $TMPDIR && mkdir -p a/b && touch a/b/c && chmod 0 a/b a").run().succeeds().is_quiet();
+        assert_eq!((count(s, "runs"), count(s, "kept")), (0, 0));
+    });
+}
+
+#[test]
+fn cleaning_up_follows_no_link() {
+    each_caller(|s| {
+        s.write("~/data/file", "precious");
+        s.sh("", "ln -s ~/data $TMPDIR/link && ln -s ~/data ~/.link").run().succeeds();
+        assert_eq!(s.read("~/data/file"), "precious");
+    });
+}
+
+#[test]
+fn xdg_state_home_moves_the_state() {
+    each_caller(|s| {
+        let run = s.sh("", WAIT).env("XDG_STATE_HOME", s.path("~/xdg")).start();
+        assert_eq!(s.host("ls ~/xdg/sandbox-run/runs | wc -l"), "1\n");
+        assert_eq!(count(s, "runs"), 0);
+        run.finish().succeeds();
+    });
+}
+
+#[test]
+fn the_next_run_clears_a_killed_runs_state_but_not_a_live_ones() {
+    each_caller(|s| {
+        let mut live = s.sh("", "echo mine > /tmp/.file; echo ready; read _; cat /tmp/.file").start();
+        let killed = s.sh("", WAIT).start();
+        let tree = killed.descendants();
+        killed.signal(Signal::SIGKILL);
+        killed.finish().dies_by(libc::SIGKILL);
+        assert!(eventually(|| !tree.iter().copied().any(is_alive)));
+        assert_eq!(count(s, "runs"), 2);
+
+        s.launch("").succeeds();
+        assert_eq!(count(s, "runs"), 1);
+        live.send("go on");
+        live.finish().prints("ready\nmine");
+    });
+}
+
+#[test]
+fn work_left_in_the_private_tmp_or_home_is_kept_and_announced() {
+    each_caller(|s| {
+        for file in ["/tmp/report", "~/report", "~/projects/report"] {
+            let outcome = s.sh("", &format!("echo work > {file}")).run();
+            let id = s.host(&format!("ls {STATE}/kept"));
+            outcome.succeeds().says(&format!("kept/{}", id.trim()));
+            assert_eq!(outcome.stderr.lines().count(), 1, "{}", outcome.stderr);
+            assert_eq!(s.host(&format!("find {STATE}/kept -name report -exec cat {{}} +")), "work\n");
+            assert_eq!(count(s, "runs"), 0);
+            s.host(&format!("rm -rf {STATE}/kept/*"));
+        }
+    });
+}
+
+#[test]
+fn a_killed_runs_work_is_kept() {
+    each_caller(|s| {
+        let killed = s.sh("", &format!("echo work > /tmp/report; {WAIT}")).start();
+        killed.signal(Signal::SIGKILL);
+        killed.finish().dies_by(libc::SIGKILL);
+        assert!(eventually(|| s.launch("").status.success() && count(s, "runs") == 0));
+        assert_eq!(s.host(&format!("find {STATE}/kept -name report -exec cat {{}} +")), "work\n");
+    });
+}
+
+#[test]
+fn runs_started_together_do_not_disturb_each_other() {
+    each_caller(|s| {
+        let script = "for n in $(seq 12); do
+                          $RUNNER -- sh -c 'echo $0 > ~/.n && cat ~/.n' $n &
+                      done | sort -n";
+        s.bare_sh(script).run().prints(&s.host("seq 12")).is_quiet();
+        assert_eq!(count(s, "runs"), 0);
+    });
+}

@@ -1,0 +1,119 @@
+//! A root caller is as confined as any other.
+//!
+//! Nothing here can change the host: `/etc` is a stand-in in a private mount namespace, files are
+//! opened without being written, and modes are set to what they already are.
+
+use crate::support::*;
+
+/// Runs an unconfined script where `/etc` is `~/etc`.
+fn with_own_etc(s: &Scratch, script: &str) -> Outcome {
+    s.host("mkdir -p ~/etc && cp /etc/passwd /etc/group ~/etc");
+    s.bare("unshare").args(["--mount", "sh", "-ec", &format!("mount --bind ~/etc /etc; {script}")]).run()
+}
+
+#[test]
+fn files_under_etc_that_only_root_may_read_are_unreadable() {
+    as_root(|s| {
+        let secrets = ["shadow", "ssh/ssh_host_ed25519_key", "app/conf.d/token", "vault/key"];
+        for file in secrets {
+            s.write(&format!("~/etc/{file}"), "secret");
+        }
+        s.write("~/etc/app/public", "public");
+        s.host("cd ~/etc; chmod 640 shadow; chmod 600 ssh/* app/conf.d/token; chmod 700 vault");
+
+        with_own_etc(s, "$RUNNER -- cat /etc/app/public").prints("public");
+        for file in secrets {
+            with_own_etc(s, &format!("cat /etc/{file}")).prints("secret");
+            with_own_etc(s, &format!("$RUNNER -- cat /etc/{file}")).fails_with(file).never_shows("secret");
+        }
+    });
+}
+
+#[test]
+fn etc_cannot_be_changed() {
+    as_root(|s| {
+        for change in ["touch /etc/new", "tee -a /etc/passwd", "chmod 666 /etc/group"] {
+            with_own_etc(s, &format!("$RUNNER -- {change}")).fails_with("/etc/");
+            with_own_etc(s, change).succeeds();
+        }
+    });
+}
+
+#[test]
+fn system_profiles_come_after_the_users_and_before_the_built_in_ones() {
+    as_root(|s| {
+        s.write("~/etc/sandbox-run/profiles/ci.toml", "env.set.WHO = 'system'");
+        with_own_etc(s, "$RUNNER -p ci -- printenv WHO").prints("system");
+        s.profile("ci", "env.set.WHO = 'user'");
+        with_own_etc(s, "$RUNNER -p ci -- printenv WHO").prints("user");
+    });
+}
+
+#[test]
+fn sysctls_cannot_be_opened_for_writing() {
+    as_root(|s| {
+        let open = "import os; os.open('/proc/sys/kernel/core_pattern', os.O_WRONLY)";
+        s.bare(PYTHON).args(["-c", open]).run().succeeds();
+        s.python("", open).run().fails_with("core_pattern");
+        s.sh("", "cat /proc/sys/kernel/ostype").run().prints("Linux");
+    });
+}
+
+#[test]
+fn modes_in_proc_sys_and_dev_cannot_be_changed() {
+    as_root(|s| {
+        for path in ["/proc/version", "/sys/kernel", "/dev/null", "/dev/urandom", "/dev/tty"] {
+            let chmod = format!("chmod {} {path}", s.host(&format!("stat -c %a {path}")).trim());
+            s.host(&chmod);
+            s.sh("", &chmod).run().fails_with(path);
+        }
+    });
+}
+
+#[test]
+fn the_mode_of_dev_null_cannot_be_changed_through_stdin() {
+    as_root(|s| {
+        let chmod = "import os; os.fchmod(0, os.fstat(0).st_mode)";
+        s.bare(PYTHON).args(["-c", chmod]).run().succeeds();
+        s.python("", chmod).run().fails_with("Errno");
+    });
+}
+
+#[test]
+fn device_nodes_can_be_neither_made_nor_used_in_a_grant() {
+    as_root(|s| {
+        s.sh("", "mknod made c 1 3").run().fails_with("made");
+        s.host("mknod null c 1 3");
+        s.sh("", "cat null").run().fails_with(EACCES);
+        s.sh("", "mkfifo fifo && cat /dev/null").run().succeeds();
+    });
+}
+
+#[test]
+fn no_setuid_or_setgid_file_can_be_left_in_a_grant() {
+    as_root(|s| {
+        s.write("file", "");
+        for call in [
+            "chmod('file', MODE)",
+            "fchmod(open('file', O_RDONLY), MODE)",
+            "chmod('file', MODE, dir_fd=open('.', O_RDONLY))",
+            "open('created', O_CREAT | O_WRONLY, MODE)",
+            "open('.', O_TMPFILE | O_WRONLY, MODE)",
+            "mknod('node', 0o100000 | MODE)",
+        ] {
+            let with = |mode| s.python("", &format!("from os import *; MODE = {mode}; {call}")).run();
+            with("0o4755").fails_with(EPERM);
+            with("0o2755").fails_with(EPERM);
+            with("0o755").succeeds();
+        }
+        assert_eq!(s.host("find . -perm /6000"), "");
+    });
+}
+
+#[test]
+fn root_cannot_read_another_users_private_file_in_a_grant() {
+    as_root(|s| {
+        s.host("echo secret > theirs && chmod 600 theirs && chown 4321 theirs && cat theirs");
+        s.sh("", "cat theirs").run().fails_with(EACCES);
+    });
+}

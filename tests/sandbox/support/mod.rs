@@ -1,0 +1,87 @@
+//! The harness. A test gets a [`Scratch`], builds commands from it, and judges their [`Outcome`].
+
+mod outcome;
+mod running;
+mod scratch;
+mod suite;
+mod terminal;
+
+use std::io::Write;
+use std::sync::Once;
+use std::time::{Duration, Instant};
+
+use nix::unistd::{getegid, geteuid};
+use serde_json::Value;
+
+pub use outcome::Outcome;
+pub use running::{Run, is_alive};
+pub use scratch::Scratch;
+pub use terminal::{CTRL_C, CTRL_D, CTRL_Z, PROMPT};
+
+pub const EACCES: &str = "Permission denied";
+pub const EBADF: &str = "Bad file descriptor";
+pub const EBUSY: &str = "Device or resource busy";
+pub const ENOENT: &str = "No such file or directory";
+pub const EPERM: &str = "Operation not permitted";
+pub const EROFS: &str = "Read-only file system";
+
+pub const PYTHON: &str = "/usr/bin/python3";
+
+/// Not `nobody`: unmapped ids show as that one, which would hide a wrong id map.
+const ORDINARY_ID: u32 = 54321;
+
+/// Long enough for an emulated CPU. Only a failing test waits this long.
+const DEADLINE: Duration = Duration::from_secs(120);
+
+/// Runs `test` as an ordinary user, then as root, each in a fresh scratch directory.
+pub fn each_caller(test: impl Fn(&Scratch)) {
+    static STATED: Once = Once::new();
+    if geteuid().is_root() {
+        test(&Scratch::new(ORDINARY_ID, ORDINARY_ID));
+        test(&Scratch::new(0, 0));
+    } else {
+        test(&Scratch::new(geteuid().as_raw(), getegid().as_raw()));
+        STATED.call_once(|| skip("the root half of every test needs root"));
+    }
+}
+
+/// Runs `test` as root only.
+pub fn as_root(test: impl Fn(&Scratch)) {
+    if geteuid().is_root() {
+        test(&Scratch::new(0, 0));
+    } else {
+        skip("it needs root");
+    }
+}
+
+/// States that this test cannot run here, which is a failure under CI.
+pub fn skip(reason: &str) {
+    let thread = std::thread::current();
+    let note = format!("SKIPPED {}: {reason}", thread.name().unwrap_or("a test"));
+    assert!(std::env::var_os("CI").is_none(), "{note}");
+    // Not `eprintln!`, whose output is captured and dropped when a test passes.
+    let _ = writeln!(std::io::stderr(), "{note}");
+}
+
+/// Polls `condition` until it holds. Returns false if the deadline passes first.
+#[must_use]
+pub fn eventually(mut condition: impl FnMut() -> bool) -> bool {
+    let start = Instant::now();
+    while !condition() {
+        if start.elapsed() > DEADLINE {
+            return false;
+        }
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    true
+}
+
+/// The element of a JSON array whose `key` is `value`.
+#[track_caller]
+pub fn entry<'a>(list: &'a Value, key: &str, value: &str) -> &'a Value {
+    let mut entries = list.as_array().expect("an array").iter();
+    match entries.find(|entry| entry[key] == value) {
+        Some(entry) => entry,
+        None => panic!("no entry with {key} = {value} in {list:#}"),
+    }
+}

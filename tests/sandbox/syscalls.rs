@@ -1,0 +1,122 @@
+//! The filter shuts off the calls that widen the kernel's surface, and leaves debuggers working.
+
+use crate::support::*;
+
+/// Builds `./probe`, which makes the calls that it is given and prints `CALL RESULT` for each.
+fn build_probe(s: &Scratch) {
+    s.write("probe.c", include_str!("../fixtures/probe.c"));
+    s.host("cc -o probe probe.c");
+}
+
+/// Each call gives `errno` in the sandbox, and something else behind `control`.
+#[track_caller]
+fn assert_denied(s: &Scratch, control: &str, calls: &str, errno: &str) {
+    build_probe(s);
+    let calls = calls.replace('\n', " ");
+    let denied: String = calls.split_whitespace().flat_map(|call| [call, " ", errno, "\n"]).collect();
+    s.runner(&format!("-- ./probe {calls}")).run().prints(&denied);
+    s.bare_sh(&format!("{control} ./probe {calls}")).run().succeeds().never_shows(errno);
+}
+
+#[test]
+fn the_command_has_no_capabilities_and_cannot_gain_any() {
+    each_caller(|s| {
+        let outcome = s.runner("-- cat /proc/self/status").run();
+        outcome.shows("NoNewPrivs:\t1\n").shows("Seccomp:\t2\n");
+        for set in ["Inh", "Prm", "Eff", "Bnd", "Amb"] {
+            outcome.shows(&format!("Cap{set}:\t0000000000000000\n"));
+        }
+    });
+}
+
+#[test]
+fn mounts_are_denied() {
+    let calls = "mount umount2 pivot_root open_tree move_mount
+                 fsopen fsconfig fsmount fspick mount_setattr";
+    each_caller(|s| assert_denied(s, "unshare --map-root-user --mount", calls, "EPERM"));
+}
+
+#[test]
+fn new_namespaces_are_denied() {
+    each_caller(|s| assert_denied(s, "", "unshare_user clone_user setns", "EPERM"));
+}
+
+#[test]
+fn bpf_keyrings_io_uring_userfaultfd_and_perf_are_denied() {
+    let calls = "bpf keyctl add_key request_key io_uring_setup io_uring_enter io_uring_register
+                 userfaultfd perf_event_open";
+    each_caller(|s| assert_denied(s, "", calls, "EPERM"));
+}
+
+#[test]
+fn modules_are_denied() {
+    as_root(|s| assert_denied(s, "", "init_module finit_module delete_module", "EPERM"));
+}
+
+#[test]
+fn terminal_injection_is_denied_whatever_the_upper_bits() {
+    each_caller(|s| assert_denied(s, "", "tiocsti tiocsti_high tioclinux", "EPERM"));
+}
+
+#[test]
+fn clone3_seems_not_to_exist_so_that_libc_falls_back() {
+    each_caller(|s| assert_denied(s, "", "clone3", "ENOSYS"));
+}
+
+#[test]
+fn an_unknown_call_seems_not_to_exist() {
+    each_caller(|s| {
+        build_probe(s);
+        s.runner("-- ./probe unknown").run().prints("unknown ENOSYS");
+    });
+}
+
+#[test]
+fn only_the_everyday_socket_families_open() {
+    each_caller(|s| {
+        build_probe(s);
+        let everyday = "./probe unix inet inet6 netlink";
+        s.sh("", everyday).run().prints(&s.host(everyday)).shows("inet ok");
+        s.sh("", "./probe vsock alg packet").run().succeeds().never_shows(" ok");
+        if s.host("./probe vsock") != "vsock ok\n" {
+            skip("the control needs a kernel with vsock");
+        }
+    });
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn a_call_in_a_foreign_abi_kills_the_process() {
+    each_caller(|s| {
+        build_probe(s);
+        s.host("./probe x32");
+        s.runner("-- ./probe x32").run().dies_by(libc::SIGSYS);
+        if !s.bare_sh("./probe i386").run().status.success() {
+            return skip("the kernel runs no i386 calls");
+        }
+        s.runner("-- ./probe i386").run().dies_by(libc::SIGSYS);
+    });
+}
+
+#[test]
+fn strace_follows_the_commands_children() {
+    each_caller(|s| {
+        s.sh("", "strace -f -e trace=execve sh -c '/bin/true; :'")
+            .run()
+            .succeeds()
+            .says(r#"execve("/bin/true""#);
+    });
+}
+
+#[test]
+fn gdb_stops_at_a_breakpoint_and_changes_a_variable() {
+    each_caller(|s| {
+        s.write("main.c", "int status = 1; int main(void) { return status; }");
+        s.host("cc -g main.c");
+        s.sh("", "gdb -batch -ex 'break main' -ex run -ex 'set var status = 0' -ex continue a.out")
+            .run()
+            .succeeds()
+            .shows("Breakpoint 1, main")
+            .shows("exited normally");
+    });
+}
