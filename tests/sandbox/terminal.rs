@@ -1,5 +1,9 @@
 //! On a terminal, a sandboxed command feels like the bare one.
 
+use std::fs;
+
+use nix::unistd::Pid;
+
 use crate::support::*;
 
 /// Runs `test` with a prefix for its commands: first none, as the control, then the runner.
@@ -55,7 +59,8 @@ fn output_bytes_are_unchanged() {
 fn no_output_is_lost_when_the_command_exits_at_once() {
     bare_and_sandboxed(|s, run| {
         let output = s.terminal().output_of(&format!("{run} seq 20000"));
-        assert!(output.lines().map(|line| line.parse()).eq((1..=20000).map(Ok)));
+        let wrong = output.split_inclusive('\n').zip(1..).find(|(line, n)| *line != format!("{n}\r\n"));
+        assert_eq!((wrong, output.lines().count()), (None, 20000));
     });
 }
 
@@ -114,15 +119,17 @@ fn a_resize_reaches_the_command() {
 
 #[test]
 fn ctrl_c_ends_the_command_and_its_children() {
+    let is_sleep = |pid: &Pid| fs::read(format!("/proc/{pid}/comm")).is_ok_and(|name| name == b"sleep\n");
     bare_and_sandboxed(|s, run| {
         let mut t = s.terminal();
         for redirect in ["", "< /dev/null", "| cat", "< /dev/null > /dev/null 2>&1"] {
+            println!("with {redirect:?}:");
             // bash waits for a child that was not interrupted.
-            t.enter(&format!("{run} bash -c '(: > started; exec sleep 600); :' {redirect}"));
-            assert!(eventually(|| s.exists("started")));
+            t.enter(&format!("{run} bash -c 'sleep 600; :' {redirect}"));
+            assert!(eventually(|| t.shell.descendants().iter().any(is_sleep)));
             t.press(CTRL_C);
             t.expect(PROMPT);
-            assert_eq!(t.output_of("echo $?; rm started"), "130\r\n", "{redirect}");
+            assert_eq!(t.output_of("echo $?"), "130\r\n", "{redirect}");
         }
     });
 }
