@@ -57,6 +57,22 @@ pub enum Subcommand {
         #[arg(long)]
         json: bool,
     },
+    /// Show the tree of running sandboxes
+    Ps {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// End a sandbox: SIGTERM, and SIGKILL after 2 seconds
+    Stop { run: String },
+    /// Add a directory to a running sandbox and its sub-agents
+    Grant {
+        run: String,
+        path: std::path::PathBuf,
+        /// Read-only
+        #[arg(long)]
+        ro: bool,
+    },
     /// List and show profiles
     #[command(subcommand)]
     Profile(super::profile::Command),

@@ -8,7 +8,7 @@ use super::explain::GapReport;
 use super::options::Options;
 use super::{print, print_json, table};
 use crate::error::{Cannot, Error, Result};
-use crate::launch::Sandbox;
+
 use crate::plan;
 use crate::policy::places::{INSIDE_BIN, Places};
 
@@ -54,8 +54,8 @@ pub fn run(json: bool) -> Result<u8> {
 
     let mut options = Options::default();
     options.cwd = Some(scratch.path().into());
-    let gaps = match options.policy(&Places::find()).and_then(|policy| Sandbox::fit(policy, &Vec::new())) {
-        Ok(sandbox) => GapReport::all(&sandbox),
+    let gaps = match options.sandbox(&Places::find()) {
+        Ok((sandbox, _)) => GapReport::all(&sandbox),
         Err(error) => {
             checks.extend(abi.is_ok().then(|| Check::new("profiles", Err(error))));
             Vec::new()

@@ -11,7 +11,7 @@ use serde::Serialize;
 use super::options::Options;
 use super::{print, print_json, table};
 use crate::error::{Cannot, Result};
-use crate::launch::{self, Sandbox};
+use crate::launch::{Sandbox, call};
 use crate::plan::{Action, Rights, Step, gaps};
 use crate::policy::path::RealPath;
 use crate::policy::places::Places;
@@ -34,9 +34,12 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<u8> {
-    let descriptors = launch::descriptors(&args.options.keep_fd)?;
     let places = Places::find();
-    let sandbox = Sandbox::fit(args.options.policy(&places)?, &descriptors)?;
+    let sandbox = if places.inside && args.options == Options::default() {
+        Sandbox::current(&places, call::parent()?)?
+    } else {
+        args.options.sandbox(&places)?.0
+    };
     if let Some(path) = args.path {
         let path = std::path::absolute(&path).cannot(format_args!("resolve \"{}\"", show(&path)))?;
         let report = PathReport::new(&sandbox, &places, &places.tracer.trace(&RealPath::new("/"), path).real);
@@ -56,6 +59,7 @@ struct Report {
     env: Vec<Variable>,
     network: NetworkEntry,
     timeout_seconds: Option<f64>,
+    subagents: Subagents,
     gaps: Vec<GapReport>,
     landlock_abi: u32,
     seccomp_denies: Vec<&'static str>,
@@ -87,6 +91,15 @@ struct Variable {
 struct NetworkEntry {
     mode: String,
     source: String,
+}
+
+#[derive(Serialize)]
+struct Subagents {
+    /// How many sandboxes are around this one.
+    depth: u32,
+    max_depth: u32,
+    max_concurrent: u32,
+    inherit_grants: String,
 }
 
 #[derive(Serialize)]
@@ -155,7 +168,9 @@ impl Mount {
     fn of(step: &Step) -> Option<Self> {
         let kind = match &step.action {
             Action::Directory { .. } if step.rule.is_some() => "directory",
-            Action::Directory { .. } | Action::Placeholder => return None,
+            Action::Directory { .. } | Action::ClosedDirectory | Action::Placeholder => return None,
+            Action::File(_) => "file",
+            Action::Listen => "socket",
             Action::Link(_) => "link",
             Action::Bind { access: Access::Write, .. } => "bind",
             Action::Bind { .. } => "bind-read-only",
@@ -212,6 +227,12 @@ impl Report {
                 source: policy.network.source.to_string(),
             },
             timeout_seconds: policy.timeout.as_ref().map(|timeout| timeout.value.as_secs_f64()),
+            subagents: Subagents {
+                depth: policy.depth,
+                max_depth: policy.max_depth.value,
+                max_concurrent: policy.max_concurrent.value,
+                inherit_grants: name_of(&policy.inherit_grants.value),
+            },
             gaps: GapReport::all(sandbox),
             landlock_abi: plan.landlock_abi,
             seccomp_denies: plan.filter.summary(),
@@ -231,6 +252,11 @@ impl Report {
             ["Network".to_owned(), format!("{} ({})", self.network.mode, self.network.source)],
         ];
         head.extend(self.timeout_seconds.map(|seconds| ["Timeout".to_owned(), format!("{seconds} s")]));
+        let Subagents { depth, max_depth, max_concurrent, inherit_grants } = &self.subagents;
+        let limits = format!(
+            "depth {depth} of {max_depth}, {max_concurrent} at once, inherit_grants {inherit_grants}"
+        );
+        head.push(["Sub-agents".to_owned(), limits]);
         head.push(["Landlock".to_owned(), format!("ABI {}", self.landlock_abi)]);
         head.push(["Seccomp denies".to_owned(), self.seccomp_denies.join(", ")]);
         let mounts: Vec<_> = self

@@ -3,6 +3,7 @@
 mod args;
 mod doctor;
 mod explain;
+mod live;
 mod log;
 mod options;
 mod profile;
@@ -21,17 +22,16 @@ const FAILURE: u8 = 125;
 pub fn main() -> u8 {
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
-        Err(usage) => {
-            let _ = usage.print();
-            let _ = std::io::stdout().flush();
-            return if usage.use_stderr() { FAILURE } else { 0 };
-        }
+        Err(usage) => return show_usage(&usage),
     };
     log::install(cli.verbose, cli.quiet);
     let status = match cli.subcommand {
         None => run::run(cli.options, cli.command),
         Some(Subcommand::Explain(args)) => explain::run(*args),
         Some(Subcommand::Doctor { json }) => doctor::run(json),
+        Some(Subcommand::Ps { json }) => live::ps(json),
+        Some(Subcommand::Stop { run }) => live::stop(&run),
+        Some(Subcommand::Grant { run, path, ro }) => live::grant(&run, path, ro),
         Some(Subcommand::Profile(command)) => profile::run(command),
         Some(Subcommand::Completions { shell }) => {
             let mut script = Vec::new();
@@ -43,6 +43,19 @@ pub fn main() -> u8 {
         tracing::error!("{error}");
         FAILURE
     })
+}
+
+fn show_usage(usage: &clap::Error) -> u8 {
+    let text = usage.render().to_string();
+    if let Some(complaint) = text.strip_prefix("error: ") {
+        log::install(false, false);
+        // It quotes the user's own words, which may hold anything.
+        let lines: Vec<_> = complaint.lines().map(|line| crate::text::show(line).to_string()).collect();
+        tracing::error!("{}", lines.join("\n"));
+    } else {
+        let _ = usage.print().and_then(|()| std::io::stdout().flush());
+    }
+    if usage.use_stderr() { FAILURE } else { 0 }
 }
 
 /// Writes a subcommand's output, and returns the status of success.

@@ -7,16 +7,17 @@ use std::os::unix::ffi::OsStrExt;
 use clap::ValueHint::{AnyPath, DirPath};
 
 use crate::error::{Result, error};
+use crate::launch::{self, Descriptors, Sandbox, call};
 use crate::policy::places::Places;
-use crate::policy::profile::{Layer, Name, Origin, Profile, Text, Timeout};
+use crate::policy::profile::{Count, Layer, Name, Origin, Profile, Text, Timeout};
 use crate::policy::resolve::resolve;
-use crate::policy::{Gap, Network, Policy};
+use crate::policy::{Gap, Inherit, Network, Policy};
 use crate::text::show;
 
-#[derive(clap::Args, Default)]
+#[derive(clap::Args, Default, PartialEq)]
 #[command(next_help_heading = "Policy", about = None, long_about = None)]
 pub struct Options {
-    /// A profile's name, or its file if this holds a `/`; repeatable [default: dev]
+    /// A profile's name, or its file if this holds a `/`; repeatable [default: dev; in a sandbox, its policy]
     #[arg(short, long, value_name = "NAME|FILE")]
     pub profile: Vec<OsString>,
     /// The working directory [default: the profile's, else this one]
@@ -60,23 +61,45 @@ pub struct Options {
     /// End the whole tree after this long, as in 90s or 10m
     #[arg(long, value_name = "DURATION", value_parser = |text: &str| Timeout::try_from(text.to_owned()))]
     timeout: Option<Timeout>,
+    /// How a sub-agent gets its parent's directory and grants [default: write]
+    #[arg(long, value_name = "HOW")]
+    inherit_grants: Option<Inherit>,
+    /// How many sub-agents run at once; further ones wait [default: 8]
+    #[arg(long, value_name = "N", value_parser = |text: &str| Count::<1, 1024>::try_from(text.parse().unwrap_or(-1)))]
+    max_concurrent: Option<Count<1, 1024>>,
+    /// A name for `ps`, `stop` and `grant`
+    #[arg(long, value_parser = run_name)]
+    pub name: Option<String>,
     /// Run although this cannot be enforced; `doctor` names the gaps
     #[arg(long, value_name = "NAME", hide_possible_values = true)]
     accept_gap: Vec<Gap>,
     /// Pass a descriptor besides 0, 1 and 2
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(RawFd).range(0..))]
-    pub keep_fd: Vec<RawFd>,
+    keep_fd: Vec<RawFd>,
+}
+
+fn run_name(name: &str) -> Result<String, &'static str> {
+    let rule = "a name is up to 64 letters, digits, `.`, `_` and `-`, and starts with a letter or digit";
+    crate::store::is_run_name(name).then(|| name.to_owned()).ok_or(rule)
 }
 
 impl Options {
-    pub fn policy(mut self, places: &Places) -> Result<Policy> {
+    /// The sandbox that these options ask for, and the descriptors that its command gets.
+    pub fn sandbox(self, places: &Places) -> Result<(Sandbox, Descriptors)> {
+        let descriptors = launch::descriptors(&self.keep_fd)?;
+        let parent = places.inside.then(call::parent).transpose()?;
+        let policy = self.policy(places, parent.as_ref().map(|parent| &parent.policy))?;
+        Ok((Sandbox::fit(policy, places, parent.as_ref(), &descriptors)?, descriptors))
+    }
+
+    fn policy(mut self, places: &Places, parent: Option<&Policy>) -> Result<Policy> {
         let mut names = std::mem::take(&mut self.profile);
-        if names.is_empty() {
+        if names.is_empty() && parent.is_none() {
             names.push("dev".into());
         }
-        let mut layers = places.catalog().layers(&names)?;
+        let mut layers = if names.is_empty() { Vec::new() } else { places.catalog().layers(&names)? };
         layers.push(Layer { profile: self.into_profile()?, origin: Origin::Flags });
-        resolve(names.iter().map(|name| show(name).to_string()).collect(), layers, places)
+        resolve(names.iter().map(|name| show(name).to_string()).collect(), layers, places, parent)
     }
 
     fn into_profile(self) -> Result<Profile> {
@@ -92,6 +115,8 @@ impl Options {
         profile.home.read = texts(self.home_ro);
         profile.home.write = texts(self.home_rw);
         profile.network.mode = self.net;
+        profile.inherit_grants = self.inherit_grants;
+        profile.subagents.max_concurrent = self.max_concurrent;
         profile.limits.timeout = self.timeout;
         for entry in &self.env {
             let mut parts = entry.as_bytes().splitn(2, |&byte| byte == b'=').map(OsStr::from_bytes);

@@ -6,7 +6,7 @@ use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 
 use super::options::Options;
 use crate::error::Result;
-use crate::launch::{self, Ending, Outcome, Sandbox, diagnose};
+use crate::launch::{Ending, Outcome, diagnose};
 use crate::policy::places::Places;
 use crate::sys::signal;
 
@@ -16,10 +16,16 @@ const NOT_EXECUTABLE: u8 = 126;
 const NOT_FOUND: u8 = 127;
 
 pub fn run(options: Options, argv: Vec<OsString>) -> Result<u8> {
-    let descriptors = launch::descriptors(&options.keep_fd)?;
     let places = Places::find();
-    let mut sandbox = Sandbox::fit(options.policy(&places)?, &descriptors)?;
-    let Outcome { ending, unsaved } = sandbox.run(&places, argv.clone(), descriptors)?;
+    let name = options.name.clone();
+    let (mut sandbox, descriptors) = options.sandbox(&places)?;
+    let directory = &sandbox.policy.working_dir;
+    if directory.source.is_flag()
+        && let Some(cut) = sandbox.policy.skipped.iter().find(|cut| cut.entry == directory.value.to_string())
+    {
+        tracing::info!("the working directory {} is read-only ({})", cut.entry, cut.reason);
+    }
+    let Outcome { ending, unsaved } = sandbox.run(&places, name.as_deref(), argv.clone(), descriptors)?;
     Ok(match ending {
         Ending::Exited(0) if unsaved => UNSAVED,
         Ending::Exited(status) => status,

@@ -33,6 +33,17 @@ impl Alerts {
         Self { hasher, watched, absent: plan.absent.iter().cloned().collect() }
     }
 
+    pub fn watch(&mut self, path: RealPath) {
+        if self.watched.iter().all(|(watched, _)| *watched != path) {
+            let before = fingerprint(&self.hasher, &path);
+            self.watched.push((path, before));
+        }
+    }
+
+    pub fn expect_absent(&mut self, path: RealPath) {
+        self.absent.insert(path);
+    }
+
     /// `repeat`: a full-screen program may wipe the warning, so it is given again at the end.
     pub fn appeared(&mut self, path: RealPath, repeat: bool) {
         tracing::warn!(

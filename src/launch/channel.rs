@@ -1,13 +1,16 @@
-//! Typed messages between a supervisor and its init.
+//! Typed messages between processes, and those between a supervisor and its init.
 
-use std::io::{self, IoSlice, IoSliceMut};
+use std::fs::File;
+use std::io::{self, IoSlice, IoSliceMut, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
 
 use rustix::io::Errno;
 use rustix::net::{
     AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -19,6 +22,9 @@ use crate::policy::path::RealPath;
 const MAX_BYTES: usize = 24 * 1024;
 /// The kernel's limit for one message.
 const MAX_DESCRIPTORS: usize = 253;
+
+/// More than the largest command line that the kernel takes, with a large policy.
+const MAX_PARCEL: u64 = 16 << 20;
 
 /// From a supervisor to its init.
 #[derive(Debug, Serialize, Deserialize)]
@@ -38,6 +44,10 @@ pub enum Target {
 /// From an init to its supervisor.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Event {
+    /// A sub-agent has to wait for a slot.
+    Queued,
+    /// It has one now.
+    Admitted,
     /// Carries both ends of the command's terminal, if it has one.
     Started,
     /// The sandbox could not be set up.
@@ -47,6 +57,12 @@ pub enum Event {
     Stopped(i32),
     Continued,
     TimedOut,
+    /// `sandbox-run stop` has asked the tree to end.
+    Stopping,
+    /// A live grant has brought a guarded path that does not exist.
+    Absent(RealPath),
+    /// A live grant has brought a path whose change is to be reported.
+    Alert(RealPath),
     /// A guarded path that did not exist does now.
     Appeared(RealPath),
     /// A guarded path was replaced from outside, and is guarded again.
@@ -73,6 +89,12 @@ impl Channel {
         pair.map(|(a, b)| (Self(a), Self(b))).cannot("create a socket pair")
     }
 
+    pub fn connect(path: &Path) -> io::Result<Self> {
+        let socket = socket(SocketFlags::empty())?;
+        rustix::net::connect(&socket, &SocketAddrUnix::new(path)?)?;
+        Ok(Self(socket))
+    }
+
     /// Never waits: a peer that has stopped reading must not stop us.
     pub fn send(&self, message: &impl Serialize, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
         let bytes = postcard::to_stdvec(message).map_err(io::Error::other)?;
@@ -92,10 +114,27 @@ impl Channel {
 
     /// Never waits.
     pub fn receive<T: DeserializeOwned>(&self) -> Incoming<T> {
-        let mut bytes = [0; MAX_BYTES];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+        self.read(
+            RecvAncillaryBuffer::new(&mut space),
+            RecvFlags::CMSG_CLOEXEC,
+            ReturnFlags::TRUNC | ReturnFlags::CTRUNC,
+        )
+    }
+
+    /// Leaves the message queued, and takes none of its descriptors.
+    pub fn peek<T: DeserializeOwned>(&self) -> Incoming<T> {
+        self.read(RecvAncillaryBuffer::default(), RecvFlags::PEEK, ReturnFlags::TRUNC)
+    }
+
+    fn read<T: DeserializeOwned>(
+        &self,
+        mut control: RecvAncillaryBuffer<'_>,
+        flags: RecvFlags,
+        faults: ReturnFlags,
+    ) -> Incoming<T> {
+        let mut bytes = [0; MAX_BYTES];
+        let flags = flags | RecvFlags::DONTWAIT;
         let received = loop {
             match rustix::net::recvmsg(&self.0, &mut [IoSliceMut::new(&mut bytes)], &mut control, flags) {
                 Ok(received) => break received,
@@ -111,7 +150,7 @@ impl Channel {
                 fds.extend(rights);
             }
         }
-        let whole = !received.flags.intersects(ReturnFlags::TRUNC | ReturnFlags::CTRUNC);
+        let whole = !received.flags.intersects(faults);
         match postcard::from_bytes(&bytes[..received.bytes]) {
             Ok(message) if whole => Incoming::Message(message, fds),
             _ => Incoming::Closed,
@@ -123,4 +162,46 @@ impl AsFd for Channel {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
+}
+
+impl From<OwnedFd> for Channel {
+    fn from(socket: OwnedFd) -> Self {
+        Self(socket)
+    }
+}
+
+fn socket(flags: SocketFlags) -> io::Result<OwnedFd> {
+    Ok(rustix::net::socket_with(
+        AddressFamily::UNIX,
+        SocketType::SEQPACKET,
+        flags | SocketFlags::CLOEXEC,
+        None,
+    )?)
+}
+
+pub fn listen(path: &Path) -> io::Result<OwnedFd> {
+    let socket = socket(SocketFlags::NONBLOCK)?;
+    rustix::net::bind(&socket, &SocketAddrUnix::new(path)?)?;
+    rustix::net::listen(&socket, libc::SOMAXCONN)?;
+    Ok(socket)
+}
+
+/// A value that is too large for a message, as a file in memory to send with one.
+pub fn pack(value: &impl Serialize) -> io::Result<OwnedFd> {
+    let mut parcel = File::from(rustix::fs::memfd_create("parcel", rustix::fs::MemfdFlags::CLOEXEC)?);
+    parcel.write_all(&postcard::to_stdvec(value).map_err(io::Error::other)?)?;
+    Ok(parcel.into())
+}
+
+pub fn unpack<T: DeserializeOwned>(parcel: &OwnedFd) -> io::Result<T> {
+    // Only a file in memory has seals, and only such a one is sure not to make us wait.
+    rustix::fs::fcntl_get_seals(parcel)?;
+    let parcel = File::from(parcel.try_clone()?);
+    let length = parcel.metadata()?.len();
+    if length > MAX_PARCEL {
+        return Err(io::Error::other("it is larger than 16 MiB"));
+    }
+    let mut bytes = vec![0; length as usize];
+    parcel.read_exact_at(&mut bytes, 0)?;
+    postcard::from_bytes(&bytes).map_err(|_| io::Error::other("it is malformed"))
 }

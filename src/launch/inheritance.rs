@@ -45,11 +45,22 @@ pub struct Inheritance {
 }
 
 impl Inheritance {
-    /// Also clears our umask, so that our own files get the modes that we ask for.
+    /// Also sets our umask, so that our own files get the modes that we ask for.
     pub fn capture(blocked: signal::Set) -> Self {
         let limits = RESOURCES.map(getrlimit).map(|limit| (limit.current, limit.maximum));
         let callers = umask(Mode::WGRP | Mode::WOTH);
         Self { blocked, ignored: signal::ignored(), umask: callers.bits(), limits }
+    }
+
+    /// The signals that end a program which has yet to set up its handlers.
+    pub fn fatal_signals(&self) -> signal::Set {
+        use libc::{SIGCHLD, SIGCONT, SIGTSTP, SIGTTIN, SIGTTOU, SIGURG, SIGWINCH};
+        let spared: Vec<_> = (1..=64)
+            .filter(|&number| self.blocked.contains(number) || self.ignored.contains(number))
+            .collect();
+        signal::Set::ALL
+            .without(&spared)
+            .without(&[SIGCHLD, SIGCONT, SIGTSTP, SIGTTIN, SIGTTOU, SIGURG, SIGWINCH])
     }
 
     /// Takes all of it on, as the last thing before `exec`.

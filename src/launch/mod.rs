@@ -4,17 +4,23 @@
 //! supervisor   our own process: signals, the terminal, reports
 //!   init       PID 1 of the sandbox: builds the view, reaps; has capabilities and no Landlock
 //!     command  no capabilities, no_new_privs, Landlock, seccomp
+//!     init     a sub-agent's, built from this view; its supervisor is a process of the command's
 //! ```
 
 mod alerts;
+pub mod call;
 mod channel;
+mod children;
 mod command;
 pub mod diagnose;
 mod disown;
+mod door;
+mod graft;
 mod inheritance;
 mod init;
 mod relay;
 mod ruleset;
+mod service;
 mod supervisor;
 mod terminal;
 mod view;
@@ -27,9 +33,11 @@ use std::time::Duration;
 use nix::sched::CloneFlags;
 use rustix::event::{PollFd, Timespec};
 use rustix::fs::FileType;
+use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 
 use self::alerts::Alerts;
+use self::call::Parent;
 use self::channel::Channel;
 use self::inheritance::Inheritance;
 pub use self::supervisor::Ending;
@@ -39,8 +47,8 @@ use crate::error::{Cannot, Result};
 use crate::plan::{self, Host, Plan, gaps};
 use crate::policy::path::{PathMap, RealPath};
 use crate::policy::places::Places;
-use crate::policy::{Gap, Policy, Role, environment, root_only};
-use crate::store::Store;
+use crate::policy::{Gap, Policy, Role, Verdict, environment, narrow, root_only};
+use crate::store::{Run, Store};
 use crate::sys::{self, signal};
 
 /// The descriptors that the command gets, each with its number.
@@ -51,6 +59,9 @@ pub use self::inheritance::descriptors;
 /// The command, and all that it takes over from its caller.
 #[derive(Debug, Serialize, Deserialize)]
 struct Job {
+    name: String,
+    /// The supervisor's process id.
+    runner: u32,
     argv: Vec<OsString>,
     env: Vec<(OsString, OsString)>,
     inheritance: Inheritance,
@@ -64,6 +75,8 @@ pub struct Sandbox {
     pub gaps: Vec<Gap>,
     /// The trees behind [`Host::disowned`].
     disowned: PathMap<OwnedFd>,
+    /// For a sub-agent, what it asks its parent's init for. Init narrows that by itself.
+    request: Option<Policy>,
 }
 
 pub struct Outcome {
@@ -73,10 +86,19 @@ pub struct Outcome {
 }
 
 impl Sandbox {
-    pub fn fit(mut policy: Policy, descriptors: &Descriptors) -> Result<Self> {
-        let mut host = Host::probe()?;
+    /// With a `parent`, `policy` is a request to it.
+    pub fn fit(
+        mut policy: Policy,
+        places: &Places,
+        parent: Option<&Parent>,
+        descriptors: &Descriptors,
+    ) -> Result<Self> {
+        let mut host = Host::probe(places)?;
         let mut disowned = PathMap::new();
-        if host.is_root() {
+        let request = parent.map(|_| policy.clone());
+        if let Some(parent) = parent {
+            policy = narrow::child_of(&parent.policy, policy)?;
+        } else if host.is_root() {
             disowned = disown::system_directories(&policy);
             host.disowned = disowned.keys().cloned().collect();
             let etc = RealPath::new("/etc");
@@ -87,13 +109,20 @@ impl Sandbox {
             }
         }
         let mut gaps = gaps::of_run(&policy, &host);
-        let is_directory = |fd: &OwnedFd| {
-            rustix::fs::fstat(fd).is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode).is_dir())
-        };
+        // A sub-agent's system directories are its parent's, disowned or not.
+        gaps.retain(|gap| {
+            *gap != Gap::RootOnlyFiles || parent.is_none_or(|parent| parent.gaps.contains(gap))
+        });
+        let is_directory = |fd: &OwnedFd| view::file_type(fd).is_ok_and(FileType::is_dir);
         if descriptors.iter().any(|(_, fd)| is_directory(fd)) {
             gaps.push(Gap::DirectoryFd);
         }
-        Ok(Self { policy, host, gaps, disowned })
+        Ok(Self { policy, host, gaps, disowned, request })
+    }
+
+    /// The sandbox that we are in.
+    pub fn current(places: &Places, Parent { policy, gaps }: Parent) -> Result<Self> {
+        Ok(Self { policy, host: Host::probe(places)?, gaps, disowned: PathMap::new(), request: None })
     }
 
     pub fn plan(&self, run_dir: &RealPath) -> Result<Plan> {
@@ -104,37 +133,28 @@ impl Sandbox {
     pub fn run(
         &mut self,
         places: &Places,
+        name: Option<&str>,
         argv: Vec<OsString>,
-        mut descriptors: Descriptors,
+        descriptors: Descriptors,
     ) -> Result<Outcome> {
         gaps::require_accepted(&self.policy, &self.gaps)?;
         // From here on a signal waits for the command, and cannot end us with a run half made.
         let inheritance = Inheritance::capture(signal::block_only(supervisor::FORWARDED));
         signal::set_ignored(libc::SIGCHLD, false);
-        let passed: Vec<RawFd> = descriptors.iter().map(|(number, _)| *number).collect();
-        let terminal = Terminal::find(&mut descriptors)?;
+        claim_config_directories(places, |path| matches!(self.policy.verdict(path), Verdict::Protected(..)))?;
+        let store = Store::open(places)?;
+        let run = store.begin(name)?;
         let env =
             environment::build(&self.policy).into_iter().map(|(name, value)| (name, value.value)).collect();
-        let job =
-            Job { argv, env, inheritance, terminal: terminal.as_ref().map(|terminal| terminal.spec.clone()) };
-
-        self.claim_config_directories(places)?;
-        let store = Store::open(places)?;
-        let run = store.begin()?;
-        let ending = self.plan(&run.path).and_then(|plan| {
-            tracing::debug!("run {}: {} steps, Landlock ABI {}", run.id, plan.steps.len(), plan.landlock_abi);
-            let mut alerts = Alerts::new(&self.policy, &plan);
-            let (init, channel) = self.start(&plan, &job, descriptors)?;
-            // Standard error stays, for our own messages.
-            let _ = sys::descriptor::release(passed.into_iter().filter(|&number| number != 2));
-            for kept in store.sweep() {
-                tracing::warn!("a run that was killed left work: {kept}");
-            }
-            let ending = Supervisor::new(channel, terminal, &mut alerts).and_then(Supervisor::run);
-            sys::process::kill_and_reap(init);
-            alerts.report();
-            ending
-        });
+        let job = Job {
+            name: run.name.clone(),
+            runner: std::process::id(),
+            argv,
+            env,
+            inheritance,
+            terminal: None,
+        };
+        let ending = self.supervise(&store, &run, job, descriptors);
         let finished = store.finish(run);
         match &finished {
             Ok(Some(kept)) => tracing::warn!("the command left work in its private directories: {kept}"),
@@ -144,39 +164,75 @@ impl Sandbox {
         Ok(Outcome { ending: ending?, unsaved: finished.is_err() })
     }
 
-    /// A mount needs a target, and a command that could make our configuration directory would
-    /// choose the next run's policy.
-    fn claim_config_directories(&self, places: &Places) -> Result<()> {
-        for directory in places.config_directories() {
-            let trace = places.tracer.trace(&RealPath::new("/"), directory);
-            if let crate::policy::Verdict::Protected(..) = self.policy.verdict(&trace.real)
-                && trace.found.is_err()
-            {
-                match std::fs::create_dir_all(&trace.real) {
-                    Err(cause) if cause.kind() == std::io::ErrorKind::ReadOnlyFilesystem => {}
-                    Err(cause) if cause.kind() == std::io::ErrorKind::PermissionDenied => {}
-                    other => other.cannot(format_args!("create {}", trace.real))?,
-                }
+    fn supervise(
+        &mut self,
+        store: &Store,
+        run: &Run,
+        mut job: Job,
+        mut descriptors: Descriptors,
+    ) -> Result<Ending> {
+        let plan = self.plan(&run.path)?;
+        tracing::debug!("run {}: {} steps, Landlock ABI {}", run.name, plan.steps.len(), plan.landlock_abi);
+        let mut alerts = Alerts::new(&self.policy, &plan);
+        // Standard error stays, for our own messages.
+        let to_release: Vec<RawFd> =
+            descriptors.iter().map(|(number, _)| *number).filter(|&number| number != 2).collect();
+        let terminal = Terminal::find(&mut descriptors)?;
+        job.terminal = terminal.as_ref().map(|terminal| terminal.spec.clone());
+        let fatal = job.inheritance.fatal_signals();
+
+        let (init, channel) = match self.request.take() {
+            Some(request) => (None, call::start(request, job, descriptors)?),
+            None => {
+                let listener = channel::listen(&store.socket(&run.name))
+                    .cannot(format_args!("listen in {}", run.path))?;
+                self.fork_init(&plan, &job, descriptors, listener)
+                    .map(|(init, channel)| (Some(init), channel))?
             }
-        }
-        Ok(())
+        };
+        let _ = sys::descriptor::release(to_release);
+        store.sweep_and_report();
+        let ending = Supervisor::new(channel, terminal, fatal, &mut alerts).and_then(Supervisor::run);
+        init.into_iter().for_each(sys::process::kill_and_reap);
+        alerts.report();
+        ending
     }
 
-    fn start(
+    fn fork_init(
         &mut self,
         plan: &Plan,
         job: &Job,
         descriptors: Descriptors,
-    ) -> Result<(rustix::process::Pid, Channel)> {
+        listener: OwnedFd,
+    ) -> Result<(Pid, Channel)> {
         let (ours, theirs) = Channel::pair()?;
-        let fds = descriptors.iter().map(|(_, fd)| fd).chain(self.disowned.values());
+        let disowned = std::mem::take(&mut self.disowned);
+        let fds = descriptors.iter().map(|(_, fd)| fd).chain(disowned.values()).chain([&listener]);
         let kept: Vec<RawFd> = fds.map(AsRawFd::as_raw_fd).chain([theirs.as_fd().as_raw_fd()]).collect();
-        let (policy, host, disowned) = (&self.policy, &self.host, std::mem::take(&mut self.disowned));
-        let child =
-            move || init::main(theirs, init::Launch { policy, host, plan, job, descriptors, disowned });
-        let init = sys::process::fork(NAMESPACES, &kept, child).map_err(diagnose::namespaces)?;
-        Ok((init, ours))
+        let Self { policy, host, gaps, .. } = &*self;
+        let child = move || {
+            let (policy, above) = (policy.clone(), init::Above::Host { listener });
+            init::main(&theirs, init::Launch { policy, host, gaps, plan, job, descriptors, disowned, above })
+        };
+        Ok((sys::process::fork(NAMESPACES, &kept, child).map_err(diagnose::namespaces)?, ours))
     }
+}
+
+/// Makes those of our configuration directories that are missing and `exposed`. A mount needs a
+/// target, and a command that could make one of them would choose the next run's policy.
+pub fn claim_config_directories(places: &Places, exposed: impl Fn(&RealPath) -> bool) -> Result<()> {
+    use std::io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem};
+    for directory in places.config_directories() {
+        let trace = places.tracer.trace(&RealPath::new("/"), directory);
+        if trace.found.is_err() && exposed(&trace.real) {
+            match std::fs::create_dir_all(&trace.real) {
+                // Then the command cannot make it either.
+                Err(cause) if matches!(cause.kind(), PermissionDenied | ReadOnlyFilesystem) => {}
+                other => other.cannot(format_args!("create {}", trace.real))?,
+            }
+        }
+    }
+    Ok(())
 }
 
 /// Init makes the network namespace itself, if the plan has one.

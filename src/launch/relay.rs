@@ -218,6 +218,8 @@ impl Relay {
         }
         // The inner terminal added a CR to each newline, and the outer one would add another.
         let doubles = Modes::of(&self.outer).is_ok_and(|modes| modes.adds_returns());
+        // A read may have ended between the two.
+        while self.to_outer.len() < BACKLOG && self.to_outer.ends_with(b"\r") && self.fetch_output() {}
         let pending = &self.to_outer;
         let is_added = |at: usize| doubles && pending[at] == b'\r' && pending.get(at + 1) == Some(&b'\n');
         let kept: Vec<usize> = (0..pending.len()).filter(|&at| !is_added(at)).collect();

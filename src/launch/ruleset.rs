@@ -51,6 +51,8 @@ impl Ruleset {
                 Rights::Read => READ,
                 Rights::Write => WRITE,
                 Rights::Use => USE,
+                Rights::Connect if self.abi < ABI::V9 => return Ok(()),
+                Rights::Connect => AccessFs::ResolveUnix.into(),
             },
         )
     }

@@ -37,13 +37,23 @@ pub struct Supervisor<'a> {
     relay: Option<Relay>,
     alerts: &'a mut Alerts,
     started: bool,
+    /// We are a sub-agent that waits for a slot.
+    queued: bool,
+    /// The signals that would end the command at its start, and the first of them that came.
+    fatal: Set,
+    doomed: Option<i32>,
     /// The signal that has stopped the command.
     stopped: Option<i32>,
     timed_out: bool,
 }
 
 impl<'a> Supervisor<'a> {
-    pub fn new(init: Channel, terminal: Option<Terminal>, alerts: &'a mut Alerts) -> Result<Self> {
+    pub fn new(
+        init: Channel,
+        terminal: Option<Terminal>,
+        fatal: Set,
+        alerts: &'a mut Alerts,
+    ) -> Result<Self> {
         let signals = signal::Queue::new(FORWARDED).cannot("receive signals")?;
         Ok(Self {
             init,
@@ -52,6 +62,9 @@ impl<'a> Supervisor<'a> {
             relay: None,
             alerts,
             started: false,
+            queued: false,
+            fatal,
+            doomed: None,
             stopped: None,
             timed_out: false,
         })
@@ -63,7 +76,12 @@ impl<'a> Supervisor<'a> {
             let mut fds =
                 vec![PollFd::new(&self.init, PollFlags::IN), PollFd::new(&self.signals, PollFlags::IN)];
             let timeout = self.relay.as_ref().and_then(|relay| relay.interests(&mut fds));
-            wait_for(&mut fds, self.stopped.map_or(timeout, |_| Some(Default::default())));
+            wait_for(
+                &mut fds,
+                self.stopped
+                    .or(self.doomed.filter(|_| self.queued))
+                    .map_or(timeout, |_| Some(Default::default())),
+            );
 
             self.forward_signals();
             if let Some(relay) = &mut self.relay {
@@ -74,6 +92,13 @@ impl<'a> Supervisor<'a> {
                     if let Some(ending) = self.handle(event, fds)? {
                         return Ok(ending);
                     }
+                }
+                // There is no command to pass the signal to, and none is about to start.
+                Incoming::Nothing
+                    if self.queued
+                        && let Some(number) = self.doomed =>
+                {
+                    return Ok(Ending::Signalled(number));
                 }
                 Incoming::Nothing => self.stopped.into_iter().for_each(|number| self.suspend(number)),
                 Incoming::Closed if self.started => return Ok(Ending::Signalled(libc::SIGKILL)),
@@ -86,6 +111,11 @@ impl<'a> Supervisor<'a> {
 
     fn handle(&mut self, event: Event, fds: Vec<OwnedFd>) -> Result<Option<Ending>> {
         match event {
+            Event::Queued => {
+                tracing::debug!("waiting for a slot");
+                self.queued = true;
+            }
+            Event::Admitted => self.queued = false,
             Event::Started => {
                 self.started = true;
                 if let (Some(terminal), Ok([leader, follower])) =
@@ -102,6 +132,9 @@ impl<'a> Supervisor<'a> {
             Event::Stopped(number) => self.stopped = Some(number),
             Event::Continued => self.stopped = None,
             Event::TimedOut => (self.timed_out, self.stopped) = (true, None),
+            Event::Stopping => self.stopped = None,
+            Event::Absent(path) => self.alerts.expect_absent(path),
+            Event::Alert(path) => self.alerts.watch(path),
             Event::Appeared(path) => self.alerts.appeared(path, self.relay.is_some()),
             Event::Regained(path) => tracing::info!("{path} was replaced from outside, and is guarded again"),
             Event::Lost(error) => return Ok(Some(Ending::Broken(error))),
@@ -116,6 +149,7 @@ impl<'a> Supervisor<'a> {
 
     fn forward(&mut self, number: i32, target: Target) {
         let _ = self.init.send(&Order::Signal(number, target), &[]);
+        self.doomed = self.doomed.or(self.fatal.contains(number).then_some(number));
         if number == SIGCONT {
             self.stopped = None;
         }

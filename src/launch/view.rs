@@ -3,14 +3,18 @@
 //! Every path is opened once, without following any link, and mounted by descriptor. A link that is
 //! swapped in after the policy was resolved fails the launch and cannot redirect a mount.
 
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
 
-use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, Stat, Timespec, Timestamps, fstat};
+use rustix::fs::{
+    AtFlags, FileType, Mode, OFlags, ResolveFlags, Stat, StatxAttributes, StatxFlags, Timespec, Timestamps,
+    fstat,
+};
 use rustix::mount::{
     self, FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
 };
 
+use super::channel::listen;
 use super::diagnose;
 use super::ruleset::Ruleset;
 use crate::error::{Cannot, Result};
@@ -23,6 +27,9 @@ const NO_SUID: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NOSUID;
 const NO_EXEC: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NOEXEC;
 const READ_ONLY: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_RDONLY;
 const PLAIN: MountAttrFlags = NO_SUID.union(MountAttrFlags::MOUNT_ATTR_NODEV);
+const CLONE: OpenTreeFlags = OpenTreeFlags::OPEN_TREE_CLONE
+    .union(OpenTreeFlags::OPEN_TREE_CLOEXEC)
+    .union(OpenTreeFlags::AT_EMPTY_PATH);
 
 pub fn open_root() -> io::Result<OwnedFd> {
     Ok(rustix::fs::open("/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?)
@@ -35,14 +42,36 @@ pub fn open(root: &OwnedFd, path: &RealPath) -> io::Result<OwnedFd> {
     Ok(rustix::fs::openat2(root, path.relative(), flags, Mode::empty(), resolve)?)
 }
 
+pub fn open_device(path: &str, flags: OFlags) -> io::Result<OwnedFd> {
+    Ok(rustix::fs::open(path, flags | OFlags::NOCTTY | OFlags::CLOEXEC, Mode::empty())?)
+}
+
 pub fn inspect(root: &OwnedFd, path: &RealPath) -> io::Result<Stat> {
     Ok(fstat(open(root, path)?)?)
 }
 
+pub fn file_type(fd: &OwnedFd) -> io::Result<FileType> {
+    Ok(FileType::from_raw_mode(fstat(fd)?.st_mode))
+}
+
+/// The id of the mount whose root `fd` is, if it is one.
+pub fn mount_at(fd: &OwnedFd) -> Option<u64> {
+    let stat = rustix::fs::statx(fd, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID).ok()?;
+    stat.stx_attributes.contains(StatxAttributes::MOUNT_ROOT).then_some(stat.stx_mnt_id)
+}
+
 pub fn clone_tree(source: &OwnedFd) -> io::Result<OwnedFd> {
-    let flags =
-        OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_RECURSIVE;
-    Ok(mount::open_tree(source, "", flags | OpenTreeFlags::AT_EMPTY_PATH)?)
+    Ok(mount::open_tree(source, "", CLONE | OpenTreeFlags::AT_RECURSIVE)?)
+}
+
+/// Without the mounts below it.
+pub fn clone_mount(source: &OwnedFd) -> io::Result<OwnedFd> {
+    Ok(mount::open_tree(source, "", CLONE)?)
+}
+
+/// Fits a tree of the host's to be a grant.
+pub fn restrict(tree: &OwnedFd, access: Access) -> io::Result<()> {
+    restrict_tree(tree.as_fd(), if access == Access::Write { PLAIN } else { PLAIN | READ_ONLY }, None)
 }
 
 fn restricted_clone(source: &OwnedFd, flags: MountAttrFlags) -> io::Result<OwnedFd> {
@@ -51,7 +80,7 @@ fn restricted_clone(source: &OwnedFd, flags: MountAttrFlags) -> io::Result<Owned
     Ok(tree)
 }
 
-fn attach(tree: &OwnedFd, target: &OwnedFd) -> io::Result<()> {
+pub fn attach(tree: &OwnedFd, target: &OwnedFd) -> io::Result<()> {
     let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
     Ok(mount::move_mount(tree, "", target, "", flags)?)
 }
@@ -66,8 +95,42 @@ fn new_file_system(kind: &str, options: &[(&str, &str)], flags: MountAttrFlags) 
     Ok(mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, flags)?)
 }
 
-fn file_type(fd: &OwnedFd) -> io::Result<FileType> {
-    Ok(FileType::from_raw_mode(fstat(fd)?.st_mode))
+pub fn new_tmpfs(mode: &str) -> io::Result<OwnedFd> {
+    new_file_system("tmpfs", &[("mode", mode)], PLAIN)
+}
+
+pub fn writable_proc() -> io::Result<OwnedFd> {
+    new_file_system("proc", &[], PLAIN | NO_EXEC)
+}
+
+/// Carries out a step that makes a file of ours below `root`.
+pub fn create(root: &OwnedFd, step: &Step) -> io::Result<()> {
+    let parent = open(root, &step.path.join(".."))?;
+    let name = step.path.file_name().ok_or(io::ErrorKind::InvalidInput)?;
+    // The modes and the date tell these from the command's own files, even after a crash.
+    match &step.action {
+        Action::Directory { beside_work } => {
+            rustix::fs::mkdirat(
+                &parent,
+                name,
+                Mode::from_raw_mode(if *beside_work { 0o1755 } else { 0o755 }),
+            )?;
+        }
+        Action::ClosedDirectory => rustix::fs::mkdirat(&parent, name, Mode::empty())?,
+        Action::Link(target) => {
+            rustix::fs::symlinkat(target, &parent, name)?;
+            let epoch = Timespec { tv_sec: 0, tv_nsec: 0 };
+            let times = Timestamps { last_access: epoch, last_modification: epoch };
+            rustix::fs::utimensat(&parent, name, &times, AtFlags::SYMLINK_NOFOLLOW)?;
+        }
+        Action::File(bytes) => {
+            let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+            std::fs::File::from(rustix::fs::openat(&parent, name, flags, Mode::from_raw_mode(0o644))?)
+                .write_all(bytes)?;
+        }
+        _ => rustix::fs::mknodat(&parent, name, FileType::RegularFile, Mode::empty(), 0)?,
+    }
+    Ok(())
 }
 
 /// A view that has been entered.
@@ -76,42 +139,46 @@ pub struct View {
 }
 
 impl View {
-    /// Builds the view, adds its rules to `ruleset`, and makes it our root.
-    pub fn enter(steps: &[Step], disowned: PathMap<OwnedFd>, ruleset: &mut Ruleset) -> Result<Self> {
+    /// Builds the view, adds its rules to `ruleset`, and makes it our root. Also returns the socket
+    /// on which those inside reach init.
+    pub fn enter(
+        steps: &[Step],
+        disowned: PathMap<OwnedFd>,
+        ruleset: &mut Ruleset,
+    ) -> Result<(Self, Option<OwnedFd>)> {
         let outside = open_root().cannot("open /")?;
         // Mounted over `/`, it is in our namespace and yet in the way of no path below `outside`.
-        let root = new_file_system("tmpfs", &[("mode", "755")], PLAIN)
+        let root = new_tmpfs("755")
             .and_then(|root| attach(&root, &outside).map(|()| root))
             .map_err(diagnose::first_mount)?;
+        rustix::process::fchdir(&root).cannot("enter the sandbox's root")?;
         ruleset.allow(root.as_fd(), Rights::List)?;
-        let mut builder = Builder { view: Self { root }, outside, disowned, to_seal: Vec::new() };
+        let view = Self { root };
+        let mut builder = Builder::new(&view, &view.root, &outside, disowned);
         for step in steps {
-            let made = builder.take(step).map_err(|cause| diagnose::step(step, cause))?;
+            let made = builder.take(step)?;
             if let Some(rights) = step.rule {
-                let made = made.map_or_else(|| open(&builder.view.root, &step.path), Ok);
+                let made = made.map_or_else(|| open(&view.root, &step.path), Ok);
                 ruleset.allow(made.cannot(format_args!("open {}", step.path))?.as_fd(), rights)?;
             }
         }
-        let Builder { view, to_seal, .. } = builder;
+        let listener = builder.listener.take();
         let switch = || -> io::Result<()> {
-            rustix::fs::chmodat(
-                &view.root,
-                RealPath::new(EMPTY_DIRECTORY).relative(),
-                Mode::empty(),
-                AtFlags::empty(),
-            )?;
-            to_seal.iter().chain([&view.root]).try_for_each(|mount| seal(mount.as_fd()))?;
-            rustix::process::fchdir(&view.root)?;
+            builder.seal()?;
+            seal(view.root.as_fd())?;
             rustix::process::pivot_root(".", ".")?;
             Ok(mount::unmount(".", UnmountFlags::DETACH)?)
         };
         switch().cannot("switch to the sandbox's root")?;
-        Ok(view)
+        Ok((view, listener))
     }
 
     /// Carries out a step that needs nothing from outside the view.
     pub fn guard(&self, action: &Action, target: &OwnedFd) -> io::Result<()> {
         let tree = match action {
+            // A sub-agent's grants come with its parent's guards, and need no second set on top.
+            Action::Pin if mount_at(target).is_some() => return Ok(()),
+            Action::Protect if mount_at(target).is_some() => return restrict(target, Access::Read),
             Action::Pin => clone_tree(target)?,
             Action::Protect => restricted_clone(target, READ_ONLY)?,
             _ => {
@@ -123,79 +190,75 @@ impl View {
     }
 }
 
-struct Builder {
-    view: View,
-    outside: OwnedFd,
+/// Takes steps below `root`, with trees from below `outside`.
+pub struct Builder<'a> {
+    view: &'a View,
+    root: &'a OwnedFd,
+    outside: &'a OwnedFd,
     disowned: PathMap<OwnedFd>,
     /// Mounts that become read-only once their mount points are made.
     to_seal: Vec<OwnedFd>,
+    listener: Option<OwnedFd>,
 }
 
-impl Builder {
+impl<'a> Builder<'a> {
+    pub fn new(view: &'a View, root: &'a OwnedFd, outside: &'a OwnedFd, disowned: PathMap<OwnedFd>) -> Self {
+        Self { view, root, outside, disowned, to_seal: Vec::new(), listener: None }
+    }
+
     /// Returns the mount that the step made, if a rule can go on it.
-    fn take(&mut self, step: &Step) -> io::Result<Option<OwnedFd>> {
+    pub fn take(&mut self, step: &Step) -> Result<Option<OwnedFd>> {
+        self.try_take(step).map_err(|cause| diagnose::step(step, cause))
+    }
+
+    pub fn seal(self) -> io::Result<()> {
+        self.to_seal.iter().try_for_each(|mount| seal(mount.as_fd()))
+    }
+
+    fn try_take(&mut self, step: &Step) -> io::Result<Option<OwnedFd>> {
         let path = &step.path;
         let tree = match &step.action {
-            Action::Directory { .. } | Action::Placeholder | Action::Link(_) => {
-                return self.create(step).map(|()| None);
+            Action::Directory { .. }
+            | Action::ClosedDirectory
+            | Action::Placeholder
+            | Action::Link(_)
+            | Action::File(_) => {
+                return create(self.root, step).map(|()| None);
+            }
+            Action::Listen => {
+                // A socket is bound by name alone, and we stand in the view's root.
+                self.listener = Some(listen(path.relative())?);
+                return Ok(None);
             }
             Action::Pin | Action::Protect | Action::Hide => {
-                return self.view.guard(&step.action, &open(&self.view.root, path)?).map(|()| None);
+                return self.view.guard(&step.action, &open(self.root, path)?).map(|()| None);
             }
             Action::Bind { from, access, directory } => {
-                let source = open(&self.outside, from)?;
+                let source = open(self.outside, from)?;
                 if file_type(&source)? != if *directory { FileType::Directory } else { FileType::RegularFile }
                 {
                     return Err(io::Error::other("it was replaced by another kind of file"));
                 }
-                restricted_clone(&source, if *access == Access::Write { PLAIN } else { PLAIN | READ_ONLY })?
+                let tree = clone_tree(&source)?;
+                restrict(&tree, *access)?;
+                tree
             }
             Action::BindDisowned => self.disowned.remove(path).ok_or(io::ErrorKind::NotFound)?,
             // Read-only keeps the node's mode and owner. It does not stop writes to the device.
-            Action::Device => restricted_clone(&open(&self.outside, path)?, NO_SUID | NO_EXEC | READ_ONLY)?,
+            Action::Device => restricted_clone(&open(self.outside, path)?, NO_SUID | NO_EXEC | READ_ONLY)?,
             Action::HideAllBut => {
-                let cover = new_file_system("tmpfs", &[("mode", "111")], PLAIN)?;
+                let cover = new_tmpfs("111")?;
                 self.to_seal.push(cover.try_clone()?);
                 cover
             }
-            Action::Scratch => new_file_system("tmpfs", &[("mode", "1777")], PLAIN)?,
-            Action::Proc(access) => {
-                let read_only = if *access == Access::Read { READ_ONLY } else { MountAttrFlags::empty() };
-                new_file_system("proc", &[], PLAIN | NO_EXEC | read_only)?
-            }
+            Action::Scratch => new_tmpfs("1777")?,
+            Action::Proc(Access::Write) => writable_proc()?,
+            Action::Proc(Access::Read) => new_file_system("proc", &[], PLAIN | NO_EXEC | READ_ONLY)?,
             Action::Terminals => {
                 new_file_system("devpts", &[("mode", "620"), ("ptmxmode", "666")], NO_SUID | NO_EXEC)?
             }
         };
-        attach(&tree, &open(&self.view.root, path)?)?;
+        attach(&tree, &open(self.root, path)?)?;
         Ok(Some(tree))
     }
-
-    fn create(&self, step: &Step) -> io::Result<()> {
-        let parent = open(&self.view.root, &step.path.join(".."))?;
-        let name = step.path.file_name().ok_or(io::ErrorKind::InvalidInput)?;
-        // The modes and the date tell these from the command's own files, even after a crash.
-        match &step.action {
-            Action::Directory { beside_work } => {
-                rustix::fs::mkdirat(
-                    &parent,
-                    name,
-                    Mode::from_raw_mode(if *beside_work { 0o1755 } else { 0o755 }),
-                )?;
-            }
-            Action::Link(target) => {
-                rustix::fs::symlinkat(target, &parent, name)?;
-                let epoch = Timespec { tv_sec: 0, tv_nsec: 0 };
-                let times = Timestamps { last_access: epoch, last_modification: epoch };
-                rustix::fs::utimensat(&parent, name, &times, AtFlags::SYMLINK_NOFOLLOW)?;
-            }
-            _ => rustix::fs::mknodat(&parent, name, FileType::RegularFile, Mode::empty(), 0)?,
-        }
-        Ok(())
-    }
-}
-
-/// Opens a device of the view's own `/dev`.
-pub fn open_device(path: &str, flags: OFlags) -> io::Result<OwnedFd> {
-    Ok(rustix::fs::openat(CWD, path, flags | OFlags::NOCTTY | OFlags::CLOEXEC, Mode::empty())?)
 }

@@ -11,10 +11,12 @@ use std::io;
 
 use rustix::fs::Stat;
 
-pub use self::mounts::{EMPTY_DIRECTORY, EMPTY_FILE};
-use crate::error::{Result, error, reason};
+pub use self::mounts::{EMPTY_DIRECTORY, EMPTY_FILE, STAGE, spare};
+use crate::error::{Cannot, Result, error, reason};
 use crate::policy::path::RealPath;
-use crate::policy::{Access, Network, Policy};
+use crate::policy::places::Places;
+use crate::policy::profile::Origin;
+use crate::policy::{Access, Network, Policy, catalog};
 
 /// Landlock's first version forbids every rename between directories.
 const OLDEST_LANDLOCK: u32 = 2;
@@ -27,21 +29,35 @@ pub struct Host {
     pub gid: u32,
     /// The system directories in which a root caller owns nothing.
     pub disowned: BTreeSet<RealPath>,
-    /// This program's file.
-    pub program: RealPath,
+    /// This program's file. None inside a sandbox, which has it in place already.
+    pub program: Option<RealPath>,
+    /// The user's own profiles by file name, for sub-agents to use.
+    pub profiles: Vec<(OsString, Vec<u8>)>,
 }
 
 impl Host {
-    pub fn probe() -> Result<Self> {
-        let program = std::env::current_exe()
-            .map_err(|cause| error!("cannot find this program in /proc: {}", reason(cause)))?;
+    pub fn probe(places: &Places) -> Result<Self> {
+        let program = std::env::current_exe().cannot("find this program in /proc")?;
+        let read = |path: std::path::PathBuf| {
+            let text = path.is_file().then(|| catalog::text(&Origin::File(path.clone())).ok())??;
+            Some((path.file_name()?.to_owned(), text.into_bytes()))
+        };
         Ok(Self {
             landlock_abi: landlock_abi()?,
             uid: rustix::process::geteuid().as_raw(),
             gid: rustix::process::getegid().as_raw(),
             disowned: BTreeSet::new(),
-            program: RealPath::new(program),
+            program: (!places.inside).then(|| RealPath::new(program)),
+            profiles: catalog::files_in(&places.user_profiles())
+                .filter(|_| !places.inside)
+                .filter_map(read)
+                .collect(),
         })
+    }
+
+    /// The host of a sub-agent: the sandbox that was started on this one.
+    pub fn inside(&self) -> Self {
+        Self { disowned: BTreeSet::new(), program: None, ..self.clone() }
     }
 
     pub fn is_root(&self) -> bool {
@@ -88,6 +104,11 @@ pub enum Action {
     Directory {
         beside_work: bool,
     },
+    /// A directory that only init can enter.
+    ClosedDirectory,
+    File(Vec<u8>),
+    /// The socket on which those inside reach init.
+    Listen,
     /// An empty file that nobody can open, to mount on.
     Placeholder,
     Link(OsString),
@@ -111,6 +132,12 @@ pub enum Action {
     Terminals,
 }
 
+impl Action {
+    pub fn is_guard(&self) -> bool {
+        matches!(self, Self::Pin | Self::Protect | Self::Hide | Self::HideAllBut)
+    }
+}
+
 /// What a Landlock rule allows.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -120,6 +147,7 @@ pub enum Rights {
     Write,
     /// Read and write what exists, and create nothing.
     Use,
+    Connect,
 }
 
 /// Looks at a path without following it.

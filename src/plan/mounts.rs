@@ -9,12 +9,21 @@ use rustix::fs::{FileType, Stat};
 use super::{Action, Host, Inspect, Rights, Step};
 use crate::error::{Cannot, Result};
 use crate::policy::path::{RealPath, Tree};
-use crate::policy::places::{INSIDE, INSIDE_BIN};
+use crate::policy::places::{INSIDE, INSIDE_BIN, INSIDE_PROFILES, INSIDE_SOCKET, INSIDE_STATE};
 use crate::policy::{Access, Policy, Private, Role, Verdict};
 
 /// What hidden paths are covered with.
-pub const EMPTY_FILE: &str = "/dev/sandbox-run/empty-file";
-pub const EMPTY_DIRECTORY: &str = "/dev/sandbox-run/empty-directory";
+pub const EMPTY_FILE: &str = "/dev/sandbox-run/init/empty-file";
+pub const EMPTY_DIRECTORY: &str = "/dev/sandbox-run/init/empty-directory";
+
+/// Where init works on a live grant, out of the command's sight.
+const BACKSTAGE: &str = "/dev/sandbox-run/init";
+pub const STAGE: &str = "/dev/sandbox-run/init/stage";
+
+/// Directories with a Landlock rule, to be mounted above live grants.
+pub fn spare(index: usize) -> Option<RealPath> {
+    (index < 8).then(|| RealPath::new(format!("{BACKSTAGE}/spare-{index}")))
+}
 
 const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
 const DEVICE_LINKS: [(&str, &str); 5] = [
@@ -102,16 +111,31 @@ impl Layout<'_> {
         self.push("/dev/pts", DIRECTORY, None);
         self.push("/dev/pts", Action::Terminals, None);
         self.push(INSIDE, DIRECTORY, Some(Rights::Read));
+        self.push(BACKSTAGE, Action::ClosedDirectory, None);
         self.push(EMPTY_FILE, Action::Placeholder, None);
-        self.push(EMPTY_DIRECTORY, DIRECTORY, None);
+        self.push(EMPTY_DIRECTORY, Action::ClosedDirectory, None);
+        self.push(STAGE, DIRECTORY, None);
+        (0..).map_while(spare).for_each(|spare| self.push(spare, DIRECTORY, Some(Rights::Write)));
+
+        // What it takes to start a sub-agent.
+        self.push(INSIDE_SOCKET, Action::Listen, Some(Rights::Connect));
         self.push(INSIDE_BIN, DIRECTORY, None);
-        let program = Path::new(INSIDE_BIN).join("sandbox-run");
-        self.push(&program, Action::Placeholder, None);
-        self.push(
-            &program,
-            Action::Bind { from: self.host.program.clone(), access: Access::Read, directory: false },
-            None,
-        );
+        let bind = |from, access, directory| Action::Bind { from, access, directory };
+        match self.host.program.clone() {
+            Some(file) => {
+                let program = Path::new(INSIDE_BIN).join("sandbox-run");
+                self.push(&program, Action::Placeholder, None);
+                self.push(&program, bind(file, Access::Read, false), None);
+            }
+            // By its directory: the file itself cannot be mounted again once an upgrade has replaced it.
+            None => self.push(INSIDE_BIN, bind(RealPath::new(INSIDE_BIN), Access::Read, true), None),
+        }
+        self.push(INSIDE_STATE, DIRECTORY, None);
+        self.push(INSIDE_STATE, bind(self.run_dir.join("sub"), Access::Write, true), Some(Rights::Write));
+        self.push(INSIDE_PROFILES, DIRECTORY, None);
+        for (name, text) in &self.host.profiles {
+            self.push(Path::new(INSIDE_PROFILES).join(name), Action::File(text.clone()), None);
+        }
     }
 
     /// The innermost entry above `path`.

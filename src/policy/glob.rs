@@ -8,8 +8,9 @@ use rustix::fs::FileType;
 
 use super::path::RealPath;
 use super::trace::{Trace, Tracer};
-use crate::error::{Cannot, Result};
+use crate::error::{Cannot, Result, error};
 use crate::sys::kernel;
+use crate::text::show;
 
 pub fn is_pattern(text: &OsStr) -> bool {
     text.as_bytes().iter().any(|byte| b"*?[".contains(byte))
@@ -65,7 +66,20 @@ pub fn expand(tracer: &Tracer, start: &RealPath, pattern: &Path) -> Result<Vec<T
             pending.extend(file_type.is_dir().then(|| (step(&name), parts)));
         }
     }
+    // It may be a real name, as `[user-id]` is, so it is only an error where it found nothing.
+    if found.is_empty() && tracer.is_whole() && has_backward_range(pattern.as_os_str()) {
+        return Err(error!(
+            "the glob {} has a range that runs backwards, so it matches nothing",
+            show(pattern)
+        ));
+    }
     Ok(found)
+}
+
+fn has_backward_range(pattern: &OsStr) -> bool {
+    let brackets = pattern.as_bytes().split(|&byte| byte == b'[').skip(1);
+    let mut classes = brackets.filter_map(|rest| Some(&rest[..rest.iter().position(|&byte| byte == b']')?]));
+    classes.any(|class| class.windows(3).any(|range| range[1] == b'-' && range[0] > range[2]))
 }
 
 #[cfg(test)]

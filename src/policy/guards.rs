@@ -21,6 +21,12 @@ pub enum Guard {
     Alert,
 }
 
+impl Guard {
+    pub fn lifts(self) -> bool {
+        matches!(self, Self::Unhide | Self::Unprotect)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
     pub guard: Guard,
@@ -38,7 +44,7 @@ impl Entry {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Guards {
     pub hidden: Mask,
     pub protected: Mask,
@@ -59,15 +65,15 @@ pub fn expand(tracer: &Tracer, entries: &[Entry], tops: &[RealPath]) -> Result<G
         }
     }
     // Within a layer the more specific entry wins, and at the same path a lift does.
-    let lifts = |entry: &Entry| matches!(entry.guard, Guard::Unhide | Guard::Unprotect);
-    found.sort_by_key(|(entry, path)| (entry.layer, path.as_os_str().len(), lifts(entry)));
+
+    found.sort_by_key(|(entry, path)| (entry.layer, path.as_os_str().len(), entry.guard.lifts()));
 
     let mut guards = Guards::default();
     for (entry, path) in found {
         let source = entry.source.clone();
         match entry.guard {
-            Guard::Hide | Guard::Unhide => guards.hidden.set(path, !lifts(entry), source),
-            Guard::Protect | Guard::Unprotect => guards.protected.set(path, !lifts(entry), source),
+            Guard::Hide | Guard::Unhide => guards.hidden.set(path, !entry.guard.lifts(), source),
+            Guard::Protect | Guard::Unprotect => guards.protected.set(path, !entry.guard.lifts(), source),
             Guard::Alert => drop(guards.alerts.insert(path, source)),
         }
     }

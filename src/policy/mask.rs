@@ -37,6 +37,12 @@ impl Mask {
         &self.0
     }
 
+    /// Only the marks that bear on `path` and what is below it.
+    pub fn around(mut self, path: &Path) -> Self {
+        self.0.retain(|marked, _| marked.starts_with(path) || path.starts_with(marked));
+        self
+    }
+
     /// Everything that either set holds. Neither side's lifts touch the other's entries.
     pub fn union(&self, other: &Self) -> Self {
         let mark = |(path, own): (&RealPath, &Mark)| {

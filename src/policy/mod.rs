@@ -2,14 +2,16 @@
 //!
 //! Nothing in this module changes the system.
 
+pub mod addition;
 pub mod catalog;
 pub mod environment;
 mod expand;
 mod git;
 mod glob;
-mod grants;
+
 pub mod guards;
 pub mod mask;
+pub mod narrow;
 pub mod path;
 pub mod places;
 pub mod profile;
@@ -34,6 +36,8 @@ use self::path::{PathMap, RealPath, Tree};
 pub struct Policy {
     /// The profiles that were asked for, by name.
     pub profiles: Vec<String>,
+    /// How many sandboxes are around this one.
+    pub depth: u32,
     pub home: RealPath,
     pub working_dir: Sourced<RealPath>,
     pub grants: PathMap<Grant>,
@@ -42,12 +46,14 @@ pub struct Policy {
     pub hidden: Mask,
     pub protected: Mask,
     pub alerts: PathMap<Source>,
-    /// The entries behind the three lists above that reach beyond the working directory, kept
-    /// unexpanded for directories that are granted later.
-    pub standing_guards: Vec<guards::Entry>,
+    /// The entries behind the three lists above, for directories that are granted later.
+    pub guard_entries: Vec<guards::Entry>,
     pub variables: Variables,
     pub network: Sourced<Network>,
     pub timeout: Option<Sourced<Duration>>,
+    pub inherit_grants: Sourced<Inherit>,
+    pub max_concurrent: Sourced<u32>,
+    pub max_depth: Sourced<u32>,
     pub accepted_gaps: BTreeSet<Gap>,
     /// Entries that were asked for and are not in force.
     pub skipped: Vec<Skipped>,
@@ -137,6 +143,25 @@ pub enum Network {
     Host,
 }
 
+/// How a sub-agent gets its parent's working directory and grants.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum Inherit {
+    Write,
+    Read,
+    None,
+}
+
+impl Inherit {
+    pub fn access(self) -> Option<Access> {
+        match self {
+            Self::Write => Some(Access::Write),
+            Self::Read => Some(Access::Read),
+            Self::None => None,
+        }
+    }
+}
+
 /// Something that a run cannot enforce. It is refused unless the policy accepts it.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema, clap::ValueEnum,
@@ -167,6 +192,10 @@ pub enum Source {
 impl Source {
     pub fn rule(reason: &str) -> Self {
         Self::Rule(reason.to_owned())
+    }
+
+    pub fn parent() -> Self {
+        Self::rule("the parent")
     }
 
     pub fn is_flag(&self) -> bool {

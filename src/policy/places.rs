@@ -12,6 +12,11 @@ use super::trace::{Trace, Tracer};
 /// write in, whatever is granted.
 pub const INSIDE: &str = "/dev/sandbox-run";
 pub const INSIDE_BIN: &str = "/dev/sandbox-run/bin";
+pub const INSIDE_SOCKET: &str = "/dev/sandbox-run/socket";
+/// Copies of the user's own profiles.
+pub const INSIDE_PROFILES: &str = "/dev/sandbox-run/profiles";
+/// The store for the runs of sub-agents.
+pub const INSIDE_STATE: &str = "/dev/sandbox-run/state";
 
 const SYSTEM_CONFIG: &str = "/etc/sandbox-run";
 
@@ -81,6 +86,8 @@ const SYSTEM_PARENTS: &[&str] = &[
 pub struct Places {
     pub tracer: Tracer,
     pub home: Trace,
+    /// We are in a sandbox ourselves.
+    pub inside: bool,
 }
 
 impl Places {
@@ -93,7 +100,7 @@ impl Places {
         let home = home
             .filter(|home| home.real.parent().is_some())
             .unwrap_or_else(|| tracer.trace(&RealPath::new("/"), "/home/sandbox"));
-        Self { tracer, home }
+        Self { tracer, home, inside: Path::new(INSIDE_SOCKET).exists() }
     }
 
     /// The directory that an XDG variable names, then the one that holds without it. Another run
@@ -117,7 +124,10 @@ impl Places {
     }
 
     pub fn catalog(&self) -> Catalog {
-        Catalog { directories: vec![self.user_profiles(), Path::new(SYSTEM_CONFIG).join("profiles")] }
+        let handed_down = self.inside.then(|| INSIDE_PROFILES.into());
+        let directories =
+            [Some(self.user_profiles()), handed_down, Some(Path::new(SYSTEM_CONFIG).join("profiles"))];
+        Catalog { directories: directories.into_iter().flatten().collect() }
     }
 
     /// Where runs keep their state, best first. The last is for users without a writable home.

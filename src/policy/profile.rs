@@ -7,7 +7,7 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{Access, Gap, Network, Source};
+use super::{Access, Gap, Inherit, Network, Source};
 use crate::error::{Result, error};
 use crate::text::{nearest, show};
 
@@ -27,6 +27,8 @@ pub struct Profile {
     pub working_dir_access: Option<Access>,
     /// If not empty, where `--cwd` may point.
     pub working_dir_roots: Vec<Text>,
+    /// How a sub-agent under this profile gets its parent's working directory and grants.
+    pub inherit_grants: Option<Inherit>,
     /// What may go unenforced.
     pub accept_gaps: Vec<Gap>,
     pub paths: Paths,
@@ -34,6 +36,7 @@ pub struct Profile {
     pub env: Env,
     pub network: NetworkTable,
     pub limits: Limits,
+    pub subagents: Subagents,
 }
 
 /// Host paths. Relative ones start at the working directory.
@@ -85,6 +88,29 @@ pub struct NetworkTable {
 pub struct Limits {
     /// Ends the whole tree after this long, as in "90s" or "1h 30m".
     pub timeout: Option<Timeout>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Subagents {
+    /// How many children of one parent run at once. Further ones wait in order.
+    pub max_concurrent: Option<Count<1, 1024>>,
+    /// How many levels of sub-agents there may be. The kernel nests 32 namespaces.
+    pub max_depth: Option<Count<0, 30>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(try_from = "i64")]
+#[schemars(with = "u32", inline)]
+pub struct Count<const LEAST: u32, const MOST: u32>(pub u32);
+
+impl<const LEAST: u32, const MOST: u32> TryFrom<i64> for Count<LEAST, MOST> {
+    type Error = String;
+
+    fn try_from(count: i64) -> Result<Self, String> {
+        let count = u32::try_from(count).ok().filter(|count| (LEAST..=MOST).contains(count));
+        count.map(Self).ok_or_else(|| format!("it must be from {LEAST} to {MOST}"))
+    }
 }
 
 /// Declares the lists that `reset` can name.
@@ -158,7 +184,7 @@ impl TryFrom<String> for Name {
     }
 }
 
-#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
 #[schemars(with = "String", inline)]
 pub struct Timeout(pub Duration);

@@ -47,6 +47,11 @@ impl Tracer {
         Self { root, directories: RefCell::default() }
     }
 
+    /// Whether it sees the whole file system, and not just one tree on a stage.
+    pub fn is_whole(&self) -> bool {
+        self.root.parent().is_none()
+    }
+
     /// The name by which to open a path that has no links left in it.
     pub fn locate(&self, path: &RealPath) -> PathBuf {
         Path::join(&self.root, path.relative())

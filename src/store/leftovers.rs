@@ -33,36 +33,65 @@ pub fn names_in(directory: &OwnedFd) -> Result<Vec<OsString>> {
 /// Removes the litter from a run's directory, and returns the work that is left.
 pub fn sift(run: &OwnedFd) -> Vec<PathBuf> {
     let mut work = Vec::new();
-    for name in ["home", "tmp"] {
-        sift_top(run, Path::new(name), 0, &mut work);
-    }
+    sift_run(run, Path::new(""), 0, &mut work);
     work.sort();
     work
 }
 
-/// Sifts a private directory, or one that was made in it on the way to a grant.
-fn sift_top(parent: &OwnedFd, path: &Path, depth: usize, work: &mut Vec<PathBuf>) {
+fn sift_run(run: &OwnedFd, path: &Path, depth: usize, work: &mut Vec<PathBuf>) {
+    let _ = unlinkat(run, "socket", AtFlags::empty());
+    for name in ["home", "tmp"] {
+        sift_top(run, &path.join(name), depth, work);
+    }
+    // Its sub-agents' runs, at sub/runs/NAME and sub/kept/NAME.
+    each_child(run, &path.join("sub"), depth, work, &|store, path, work| {
+        each_child(store, path, depth, work, &|group, path, work| {
+            let name = path.file_name().unwrap_or_default();
+            open_directory(group, name).iter().for_each(|run| sift_run(run, path, depth + 3, work));
+            if unlinkat(group, name, AtFlags::REMOVEDIR).is_err()
+                && !work.last().is_some_and(|last| last.starts_with(path))
+            {
+                work.push(path.to_owned());
+            }
+        });
+    });
+}
+
+/// Visits what is in a directory, and removes the directory if that empties it.
+fn each_child(
+    parent: &OwnedFd,
+    path: &Path,
+    depth: usize,
+    work: &mut Vec<PathBuf>,
+    visit: &dyn Fn(&OwnedFd, &Path, &mut Vec<PathBuf>),
+) {
     let name = path.file_name().unwrap_or_default();
     if matches!(unlinkat(parent, name, AtFlags::REMOVEDIR), Ok(()) | Err(Errno::NOENT)) {
         return;
     }
-    let listing = open_directory(parent, name).and_then(|directory| Ok((names_in(&directory)?, directory)));
-    let (Ok((names, directory)), true) = (listing, depth < MAX_DEPTH) else {
-        return work.push(path.to_owned());
-    };
-    for name in names {
-        let Ok(stat) = statat(&directory, &name, AtFlags::SYMLINK_NOFOLLOW) else { continue };
-        let is_scratch = SCRATCH.iter().any(|pattern| matches(pattern.as_ref(), &name));
-        // The view marks the directories that lead to a writable grant with the sticky bit.
-        if FileType::from_raw_mode(stat.st_mode) == FileType::Directory && stat.st_mode & 0o7777 == 0o1755 {
-            sift_top(&directory, &path.join(name), depth + 1, work);
-        } else if !is_scratch && holds_work(&directory, &name, depth)
-            || remove(&directory, &name, depth).is_err()
-        {
-            work.push(path.join(name));
+    match open_directory(parent, name).and_then(|directory| Ok((names_in(&directory)?, directory))) {
+        Ok((names, directory)) if depth < MAX_DEPTH => {
+            names.iter().for_each(|name| visit(&directory, &path.join(name), work))
         }
+        _ => work.push(path.to_owned()),
     }
     let _ = unlinkat(parent, name, AtFlags::REMOVEDIR);
+}
+
+/// Sifts a private directory, or one that was made in it on the way to a grant.
+fn sift_top(parent: &OwnedFd, path: &Path, depth: usize, work: &mut Vec<PathBuf>) {
+    each_child(parent, path, depth, work, &|directory, path, work| {
+        let name = path.file_name().unwrap_or_default();
+        let Ok(stat) = statat(directory, name, AtFlags::SYMLINK_NOFOLLOW) else { return };
+        let is_scratch = SCRATCH.iter().any(|pattern| matches(pattern.as_ref(), name));
+        // The view marks the directories that lead to a writable grant with the sticky bit.
+        if FileType::from_raw_mode(stat.st_mode) == FileType::Directory && stat.st_mode & 0o7777 == 0o1755 {
+            sift_top(directory, path, depth + 1, work);
+        } else if !is_scratch && holds_work(directory, name, depth) || remove(directory, name, depth).is_err()
+        {
+            work.push(path.to_owned());
+        }
+    });
 }
 
 fn holds_work(parent: &OwnedFd, name: &OsStr, depth: usize) -> bool {

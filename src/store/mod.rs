@@ -1,7 +1,8 @@
 //! Runs on disk.
 //!
-//! `runs/ID` holds a run's private `home` and `tmp`, and is locked for as long as its supervisor
-//! lives. When the run ends it is removed, or moved to `kept/ID` if it holds work.
+//! `runs/NAME` holds a run's private `home` and `tmp`, the `socket` of its init, and in `sub` the
+//! store of its sub-agents. It is locked for as long as its supervisor lives, which is all that
+//! makes a name taken. When the run ends it is removed, or moved to `kept/` if it holds work.
 
 mod leftovers;
 
@@ -11,13 +12,13 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{FlockOperation, Mode, flock, mkdirat};
+use rustix::fs::{AtFlags, FlockOperation, Mode, flock, mkdirat};
 use rustix::io::Errno;
 
 use self::leftovers::{names_in, open_directory};
 use crate::error::{Cannot, Result, error};
 use crate::policy::path::RealPath;
-use crate::policy::places::Places;
+use crate::policy::places::{INSIDE_STATE, Places};
 use crate::text::show;
 
 pub struct Store {
@@ -28,6 +29,9 @@ pub struct Store {
 impl Store {
     /// Opens the user's store, and makes it if there is none.
     pub fn open(places: &Places) -> Result<Self> {
+        if places.inside {
+            return Self::open_at(places, INSIDE_STATE.as_ref());
+        }
         let directories = places.state_directories();
         let (fallback, preferred) = directories.split_last().expect("there is always a fallback");
         // A home that does not exist is not ours to make.
@@ -74,63 +78,98 @@ impl Store {
         Ok(Self { path, runs })
     }
 
-    pub fn begin(&self) -> Result<Run> {
-        loop {
-            match self.try_begin() {
-                // The id is taken, or a sweep took the directory for a stale one before we locked it.
-                Err(Errno::EXIST | Errno::NOENT) if self.path.join("runs").exists() => {}
+    /// Makes a run's directory. Without a name it gets a random one.
+    pub fn begin(&self, name: Option<&str>) -> Result<Run> {
+        // A sweep holds the lock of a dead run for a moment, so a taken name gets a few tries.
+        for _ in 0..50 {
+            let name = name.map_or_else(random_name, str::to_owned);
+            match self.try_begin(&name) {
+                Err(Errno::EXIST) => match self.lock(&name) {
+                    Ok(stale) => self.finish(stale)?.iter().for_each(Kept::report_killed),
+                    Err(_) => std::thread::sleep(std::time::Duration::from_millis(5)),
+                },
+                // A sweep took the directory for a stale one before we locked it.
+                Err(Errno::NOENT) => {}
                 other => return other.cannot(format_args!("create a directory in {}/runs", self.path)),
             }
         }
+        Err(match name {
+            Some(name) => error!("a sandbox called {name} is running already")
+                .remedy(format!("choose another --name, or: sandbox-run stop {name}")),
+            None => error!("cannot create a directory in {}/runs", self.path),
+        })
     }
 
-    fn try_begin(&self) -> Result<Run, Errno> {
-        let mut random = [0u8; 4];
-        rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())?;
-        let id = format!("{:08x}", u32::from_ne_bytes(random));
-        mkdirat(&self.runs, &id, Mode::RWXU)?;
-        let directory = open_directory(&self.runs, &id)?;
-        flock(&directory, FlockOperation::LockExclusive)?;
-        for name in ["home", "tmp"] {
-            mkdirat(&directory, name, Mode::RWXU)?;
+    fn try_begin(&self, name: &str) -> Result<Run, Errno> {
+        mkdirat(&self.runs, name, Mode::RWXU)?;
+        let run = self.lock(name).map_err(|_| Errno::NOENT)?;
+        ["home", "tmp", "sub"].into_iter().try_for_each(|part| mkdirat(&run.directory, part, Mode::RWXU))?;
+        Ok(run)
+    }
+
+    fn lock(&self, name: &str) -> Result<Run, Errno> {
+        let directory = open_directory(&self.runs, name)?;
+        flock(&directory, FlockOperation::NonBlockingLockExclusive)?;
+        // Its last holder may have removed it, and another run taken the name, since we opened it.
+        if rustix::fs::fstat(&directory)?.st_ino
+            != rustix::fs::statat(&self.runs, name, AtFlags::SYMLINK_NOFOLLOW)?.st_ino
+        {
+            return Err(Errno::NOENT);
         }
-        Ok(Run { path: self.path.join("runs").join(&id), id, directory })
+        Ok(Run { name: name.to_owned(), path: self.path.join("runs").join(name), directory })
+    }
+
+    /// Where a run's init listens. A socket's path may have 107 bytes, so it starts at a descriptor.
+    pub fn socket(&self, name: &str) -> PathBuf {
+        format!("{}/{name}/socket", crate::sys::descriptor::path_of(&self.runs)).into()
+    }
+
+    /// The runs that have a directory, live or not.
+    pub fn names(&self) -> Vec<String> {
+        let names = names_in(&self.runs).unwrap_or_default().into_iter();
+        names.filter_map(|name| name.into_string().ok()).filter(|name| is_run_name(name)).collect()
     }
 
     /// Removes the directory of a run that has ended, and keeps what was work.
     pub fn finish(&self, run: Run) -> Result<Option<Kept>> {
         let work = leftovers::sift(&run.directory);
-        if work.is_empty()
-            && rustix::fs::unlinkat(&self.runs, &run.id, rustix::fs::AtFlags::REMOVEDIR).is_ok()
-        {
+        if work.is_empty() && rustix::fs::unlinkat(&self.runs, &run.name, AtFlags::REMOVEDIR).is_ok() {
             return Ok(None);
         }
-        let place = self.path.join("kept").join(&run.id);
-        let keep = || -> io::Result<()> {
-            DirBuilder::new().recursive(true).mode(0o700).create(self.path.join("kept"))?;
-            std::fs::rename(&run.path, &place)
+        let kept = self.path.join("kept");
+        let keep = || -> io::Result<RealPath> {
+            DirBuilder::new().recursive(true).mode(0o700).create(&kept)?;
+            let place = Some(kept.join(&run.name)).filter(|place| place.symlink_metadata().is_err());
+            let place = place.unwrap_or_else(|| kept.join(format!("{}-{}", run.name, random_name())));
+            // Renaming a directory never replaces one that holds anything.
+            std::fs::rename(&run.path, &place).map(|()| place)
         };
-        keep().cannot(format_args!("move the work in {} to {place}", run.path))?;
-        Ok(Some(Kept { place, work }))
+        Ok(Some(Kept {
+            place: keep().cannot(format_args!("move the work in {} to {kept}", run.path))?,
+            work,
+        }))
     }
 
     /// Finishes the runs whose supervisor was killed.
-    pub fn sweep(&self) -> Vec<Kept> {
-        let abandoned = |name: std::ffi::OsString| {
-            let id = name.into_string().ok()?;
-            let directory = open_directory(&self.runs, &id).ok()?;
-            flock(&directory, FlockOperation::NonBlockingLockExclusive).ok()?;
-            // Its supervisor may have finished it between our listing and our lock.
-            let path = self.path.join("runs").join(&id);
-            path.exists().then_some(Run { path, id, directory })
-        };
-        let runs = names_in(&self.runs).unwrap_or_default().into_iter().filter_map(abandoned);
-        runs.filter_map(|run| self.finish(run).ok()?).collect()
+    pub fn sweep_and_report(&self) {
+        for run in self.names().iter().filter_map(|name| self.lock(name).ok()) {
+            self.finish(run).iter().flatten().for_each(Kept::report_killed);
+        }
     }
 }
 
+pub fn is_run_name(name: &str) -> bool {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
+    name.len() <= 64 && name.starts_with(|c: char| c.is_ascii_alphanumeric()) && name.chars().all(is_plain)
+}
+
+fn random_name() -> String {
+    use std::hash::BuildHasher;
+    format!("{:08x}", std::hash::RandomState::new().hash_one(()) as u32)
+}
+
 pub struct Run {
-    pub id: String,
+    pub name: String,
     pub path: RealPath,
     /// Holds the lock.
     directory: OwnedFd,
@@ -141,6 +180,12 @@ pub struct Kept {
     place: RealPath,
     /// Relative to `place`.
     work: Vec<PathBuf>,
+}
+
+impl Kept {
+    fn report_killed(&self) {
+        tracing::warn!("a run that was killed left work: {self}");
+    }
 }
 
 impl std::fmt::Display for Kept {

@@ -2,7 +2,7 @@
 
 use std::ffi::{CString, OsStr};
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
@@ -26,12 +26,6 @@ pub fn raise_loopback() -> io::Result<()> {
     request.ifr_ifru.ifru_flags = libc::IFF_UP as _;
     // SAFETY: SIOCSIFFLAGS reads one `ifreq`, which outlives the call.
     check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request) }).map(drop)
-}
-
-/// The id of the process that connected, or 0 if it is outside our PID namespace.
-pub fn peer_pid(socket: BorrowedFd<'_>) -> io::Result<i32> {
-    use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
-    Ok(getsockopt(&socket, PeerCredentials)?.pid())
 }
 
 /// Whether `name` matches a shell pattern. `*` matches a leading dot too.

@@ -1,0 +1,135 @@
+//! Init's answers to calls. A call for the whole tree is handed down, with the caller's connection,
+//! so each sandbox answers for itself and none speaks for another.
+
+use std::os::fd::{AsFd, OwnedFd};
+
+use super::Service;
+use crate::error::{Cannot, Result, error};
+use crate::launch::call::{Call, Description, Parent, Reply, Route};
+use crate::launch::channel::{self, Channel, Event, Incoming};
+use crate::launch::door::{self, Side};
+use crate::launch::graft::Graft;
+use crate::launch::view;
+use crate::policy::Access;
+use crate::policy::addition::Addition;
+use crate::text::show;
+
+const MAX_STOPPERS: usize = 16;
+
+impl Service<'_> {
+    pub(super) fn answer_calls(&mut self) {
+        for (call, caller, side) in self.door.callers() {
+            match (call, side) {
+                (Call::Start, Side::Inside) => {
+                    self.children.enqueue(caller, self.sandbox.policy.max_concurrent.value)
+                }
+                (call, Side::Inside) if !door::mute(&caller) => self.answer_inside(call, &caller),
+                (_, Side::Inside) => door::dismiss(caller),
+                (_, Side::Above) => {
+                    if let Incoming::Message(call, fds) = caller.receive() {
+                        self.answer_above(call, caller, fds);
+                    }
+                }
+            }
+        }
+        match self.parent.as_ref().map(Channel::receive) {
+            Some(Incoming::Message(call, mut fds)) if !fds.is_empty() => {
+                self.answer_above(call, fds.remove(0).into(), fds)
+            }
+            Some(Incoming::Closed) => self.parent = None,
+            _ => {}
+        }
+    }
+
+    /// The command may learn its own policy, and see and stop what it started.
+    fn answer_inside(&mut self, call: Call, caller: &Channel) {
+        match call {
+            Call::Parent => {
+                let parent = Parent { policy: self.sandbox.policy.clone(), gaps: self.sandbox.gaps.to_vec() };
+                let _ =
+                    channel::pack(&parent).and_then(|parcel| caller.send(&Reply::Parent, &[parcel.as_fd()]));
+            }
+            Call::Describe(_) => {
+                drop(self.children.pass_on(&Call::Describe(Route::new()), caller, || Ok(Vec::new())))
+            }
+            Call::Stop(_) => drop(self.children.pass_on(&call, caller, || Ok(Vec::new()))),
+            Call::Start | Call::Grant(_) => {}
+        }
+    }
+
+    fn answer_above(&mut self, call: Call, caller: Channel, fds: Vec<OwnedFd>) {
+        let name = &self.sandbox.job.name;
+        let to_here = |route: Route| [route, vec![name.clone()]].concat();
+        match call {
+            Call::Describe(route) => {
+                let route = to_here(route);
+                let _ = caller.send(&Reply::Sandbox(self.describe(route.clone())), &[]);
+                let _ = self.children.pass_on(&Call::Describe(route), &caller, || Ok(Vec::new()));
+            }
+            Call::Stop(route) => match route.split_first() {
+                Some((first, [])) if first == name => {
+                    let _ = caller.send(&Reply::Done(route, None), &[]);
+                    self.tell(&Event::Stopping);
+                    self.ask_tree_to_end();
+                    self.stoppers.extend((self.stoppers.len() < MAX_STOPPERS).then_some(caller));
+                }
+                Some((first, rest)) if first == name => {
+                    drop(self.children.pass_on(&Call::Stop(rest.to_vec()), &caller, || Ok(Vec::new())))
+                }
+                _ => {}
+            },
+            Call::Grant(route) => {
+                let route = to_here(route);
+                let reply = match self.take_grant(&route, &caller, fds) {
+                    Ok(None) => return,
+                    Ok(access) => Reply::Done(route, access),
+                    Err(error) => Reply::Failed(route, error),
+                };
+                let _ = caller.send(&reply, &[]);
+            }
+            Call::Parent | Call::Start => {}
+        }
+    }
+
+    fn describe(&self, route: Route) -> Description {
+        let (policy, job) = (&self.sandbox.policy, self.sandbox.job);
+        let clip = |text: String| text.chars().take(120).collect();
+        Description {
+            route,
+            pid: (policy.depth == 0).then_some(job.runner),
+            profiles: policy.profiles.iter().take(8).map(|name| clip(show(name).to_string())).collect(),
+            directory: policy.working_dir.value.clone(),
+            started: self.started,
+            command: job.argv.iter().take(24).map(|word| clip(show(word).to_string())).collect(),
+        }
+    }
+
+    /// Returns the access that the sandbox now has, or None if it does not inherit.
+    fn take_grant(&mut self, route: &Route, caller: &Channel, fds: Vec<OwnedFd>) -> Result<Option<Access>> {
+        let [parcel, tree] = <[_; 2]>::try_from(fds).map_err(|_| error!("the request is malformed"))?;
+        let mut addition: Addition = channel::unpack(&parcel).cannot("read the request")?;
+        let sandbox = &mut self.sandbox;
+        if sandbox.policy.depth > 0 {
+            let Some(most) = sandbox.policy.inherit_grants.value.access() else { return Ok(None) };
+            addition.access = addition.access.min(most);
+        }
+        let Graft { policy, plan } =
+            self.grafter.graft(&sandbox.view, &sandbox.policy, sandbox.host, &mut addition, &tree)?;
+        let access = policy.verdict(&addition.path).access();
+        sandbox.policy = policy;
+        sandbox.watch.add(&plan, &sandbox.view);
+        let absent = plan.absent.iter().filter(|path| path.starts_with(&addition.path));
+        absent.for_each(|path| self.tell(&Event::Absent(path.clone())));
+        let alerts = addition.guards.alerts.keys().filter(|_| access == Some(Access::Write));
+        alerts.for_each(|path| self.tell(&Event::Alert(path.clone())));
+
+        // A child gets the directory as it stands in our view, with our guards on it.
+        let placed =
+            view::open(&self.sandbox.view.root, &addition.path).cannot("pass it on to sub-agents")?;
+        let parcel = || Ok(vec![channel::pack(&addition)?, view::clone_tree(&placed)?]);
+        self.children
+            .pass_on(&Call::Grant(route.clone()), caller, parcel)
+            .cannot("pass it on to sub-agents")?;
+        Ok(access)
+    }
+}

@@ -1,0 +1,177 @@
+//! What init does while the command runs: one loop, in which nothing waits for anyone.
+
+mod answers;
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant, SystemTime};
+
+use rustix::event::{PollFd, PollFlags};
+use rustix::process::{Pid, WaitOptions};
+
+use super::channel::{Channel, Event, Incoming, Order, Target};
+use super::children::{Ancestry, Children};
+use super::door::{Door, Side};
+use super::graft::Grafter;
+use super::init::Above;
+use super::view::View;
+use super::watch::Watch;
+use super::{Job, wait_for};
+use crate::plan::{Host, Plan};
+use crate::policy::{Gap, Policy};
+use crate::sys::signal;
+
+/// Between asking the tree to end and ending it.
+const GRACE: Duration = Duration::from_secs(2);
+
+/// A sandbox whose command has started.
+pub struct Setup<'a> {
+    pub supervisor: &'a Channel,
+    pub policy: Policy,
+    pub host: &'a Host,
+    pub gaps: &'a [Gap],
+    pub job: &'a Job,
+    pub view: View,
+    pub watch: Watch,
+    pub signals: signal::Queue,
+    pub command: Pid,
+    pub terminal: Option<OwnedFd>,
+}
+
+pub struct Service<'a> {
+    sandbox: Setup<'a>,
+    started: SystemTime,
+    door: Door,
+    /// Our parent's init, if we are a sub-agent.
+    parent: Option<Channel>,
+    children: Children,
+    grafter: Grafter,
+    deadline: Option<Instant>,
+    /// The tree has been asked to end, and `deadline` is the end of its grace.
+    ending: bool,
+    /// Those who asked us to stop. They learn that we have when their connection closes.
+    stoppers: Vec<Channel>,
+}
+
+impl<'a> Service<'a> {
+    pub fn new(sandbox: Setup<'a>, plan: &Plan, listener: Option<OwnedFd>, above: Above) -> Self {
+        let mut door = Door::default();
+        listener.into_iter().for_each(|listener| door.open(listener, Side::Inside));
+        let (parent, proc) = match above {
+            Above::Host { listener } => {
+                door.open(listener, Side::Above);
+                (None, None)
+            }
+            Above::Parent { init, proc } => (Some(init), Some(proc)),
+        };
+        Self {
+            deadline: sandbox
+                .policy
+                .timeout
+                .as_ref()
+                .and_then(|timeout| Instant::now().checked_add(timeout.value)),
+            sandbox,
+            started: SystemTime::now(),
+            door,
+            parent,
+            children: Children::new(proc),
+            grafter: Grafter::new(plan),
+            ending: false,
+            stoppers: Vec::new(),
+        }
+    }
+
+    /// Returns the last event, unless the supervisor is gone.
+    pub fn run(mut self) -> Option<Event> {
+        let last_word = self.serve();
+        // The kernel closes what we hold when we exit: after the tree has gone, and without lingering.
+        std::mem::forget(self);
+        last_word
+    }
+
+    fn serve(&mut self) -> Option<Event> {
+        loop {
+            self.wait();
+            // One of each kind at a time, so that a flood of one cannot starve the others.
+            self.sandbox.signals.take();
+            if let Some(status) = self.reap() {
+                return Some(Event::Exited(status));
+            }
+            match self.sandbox.supervisor.receive() {
+                Incoming::Message(Order::Signal(number, target), _) => self.signal(number, target),
+                Incoming::Nothing => {}
+                Incoming::Closed => return None,
+            }
+            match self.sandbox.watch.attend(&self.sandbox.view) {
+                Ok(events) => events.iter().for_each(|event| self.tell(event)),
+                Err(error) => return Some(Event::Lost(error)),
+            }
+            self.answer_calls();
+            let Setup { policy, host, gaps, .. } = &self.sandbox;
+            self.children.admit(&Ancestry { policy, host, gaps });
+            if self.deadline.take_if(|deadline| *deadline <= Instant::now()).is_some() {
+                if self.ending {
+                    let _ = signal::send(-1, libc::SIGKILL);
+                } else {
+                    self.tell(&Event::TimedOut);
+                    self.ask_tree_to_end();
+                }
+            }
+        }
+    }
+
+    fn wait(&self) {
+        let Setup { signals, supervisor, watch, .. } = &self.sandbox;
+        let sources =
+            [signals.as_fd(), supervisor.as_fd()].into_iter().chain(self.parent.as_ref().map(AsFd::as_fd));
+        let sources = sources.chain(watch.source()).chain(self.door.sources()).map(|fd| (fd, PollFlags::IN));
+        let sources = sources.chain(self.children.waiting().map(|fd| (fd, PollFlags::empty())));
+        let mut fds: Vec<_> = sources.map(|(fd, flags)| PollFd::from_borrowed_fd(fd, flags)).collect();
+        let wake = self.deadline.into_iter().chain(watch.due()).min();
+        wait_for(&mut fds, wake.map(|wake| wake.saturating_duration_since(Instant::now())));
+    }
+
+    fn tell(&self, event: &Event) {
+        let _ = self.sandbox.supervisor.send(event, &[]);
+    }
+
+    /// Collects every process that has ended. Returns the command's status if it is among them.
+    fn reap(&mut self) -> Option<i32> {
+        let options = WaitOptions::NOHANG | WaitOptions::UNTRACED | WaitOptions::CONTINUED;
+        while let Ok(Some((pid, status))) = rustix::process::wait(options) {
+            match (pid == self.sandbox.command, status.stopping_signal(), status.continued()) {
+                (true, Some(number), _) => self.tell(&Event::Stopped(number)),
+                (true, None, true) => self.tell(&Event::Continued),
+                (true, None, false) => return Some(status.as_raw()),
+                (false, None, false) => self.children.ended(pid),
+                // Before Landlock had scopes, a command can stop a child's init, and the child's
+                // timeout and guards with it.
+                (false, Some(_), _) if self.children.is_running(pid) => {
+                    drop(signal::send(pid.as_raw_nonzero().get(), libc::SIGCONT))
+                }
+                _ => {}
+            }
+        }
+        None
+    }
+
+    fn signal(&self, number: i32, target: Target) {
+        let command = self.sandbox.command;
+        let foreground = || rustix::termios::tcgetpgrp(self.sandbox.terminal.as_ref()?).ok();
+        let group = match target {
+            Target::Command => None,
+            Target::Job => rustix::process::getpgid(Some(command)).ok(),
+            Target::Foreground => foreground().or(Some(command)),
+        };
+        // Group 1 is our own, and to `kill` it would mean everyone.
+        let group = group.filter(|group| !group.is_init()).map(|group| -group.as_raw_nonzero().get());
+        let _ = signal::send(group.unwrap_or(command.as_raw_nonzero().get()), number);
+    }
+
+    fn ask_tree_to_end(&mut self) {
+        if !self.ending {
+            (self.ending, self.deadline) = (true, Some(Instant::now() + GRACE));
+            let _ = signal::send(-1, libc::SIGTERM);
+            let _ = signal::send(-1, libc::SIGCONT);
+        }
+    }
+}

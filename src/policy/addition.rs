@@ -1,0 +1,60 @@
+//! A directory that is granted to a running sandbox.
+
+use serde::{Deserialize, Serialize};
+
+use super::guards::{self, Guards};
+use super::path::{RealPath, Tree};
+use super::trace::Tracer;
+use super::{Access, Grant, Policy, Role, Source, Verdict};
+use crate::error::{Result, error};
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Addition {
+    pub path: RealPath,
+    pub access: Access,
+    /// What the sandboxes above have found to guard in it.
+    pub guards: Guards,
+}
+
+impl Addition {
+    /// Refuses a directory that `policy` cannot take.
+    pub fn check(&self, policy: &Policy) -> Result<()> {
+        let path = &self.path;
+        if let Some((at, source)) = policy.hidden.holds(path) {
+            return Err(error!("the run hides {at} ({source})"));
+        }
+        match policy.grants.within(path).find(|(_, grant)| matches!(grant.role, Role::Private(_))) {
+            Some((at, _)) => Err(error!("it would cover {at}, which is the sandbox's own")
+                .remedy("grant a directory below it")),
+            None => Ok(()),
+        }
+    }
+
+    /// Adds what the lists of `policy` find in the directory, which `tracer` must be able to see.
+    pub fn find_guards(&mut self, policy: &Policy, tracer: &Tracer) -> Result<()> {
+        let is_checkout = tracer.file_type(&self.path.join(".git")).is_ok();
+        let tops = if is_checkout { std::slice::from_ref(&self.path) } else { &[] };
+        let Guards { hidden, protected, alerts } = guards::expand(tracer, &policy.guard_entries, tops)?;
+        self.guards.hidden = self.guards.hidden.union(&hidden.around(&self.path));
+        self.guards.protected = self.guards.protected.union(&protected.around(&self.path));
+        self.guards.alerts.extend(alerts.into_iter().filter(|(path, _)| path.starts_with(&self.path)));
+        Ok(())
+    }
+
+    /// `policy` with the directory in it. An addition never takes access away.
+    pub fn applied_to(&self, policy: &Policy) -> Result<Policy> {
+        let mut policy = policy.clone();
+        let access = self.access.max(policy.verdict(&self.path).access().unwrap_or(Access::Read));
+        policy.grants.insert(
+            self.path.clone(),
+            Grant { access, role: Role::Work, source: Source::rule("sandbox-run grant") },
+        );
+        policy.hidden = policy.hidden.union(&self.guards.hidden);
+        policy.protected = policy.protected.union(&self.guards.protected);
+        policy.alerts.extend(self.guards.alerts.clone());
+        match policy.verdict(&self.path) {
+            Verdict::Hidden(at, source) => Err(error!("the run hides {at} ({source})")),
+            _ => Ok(policy),
+        }
+    }
+}

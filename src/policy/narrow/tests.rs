@@ -1,0 +1,104 @@
+use std::time::Duration;
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::select;
+
+use super::*;
+use crate::policy::{Gap, Inherit, Network, Private};
+
+/// Every path of up to three parts over a small alphabet, so that entries often meet.
+fn universe() -> Vec<RealPath> {
+    let mut paths = vec![RealPath::new("/")];
+    for index in 0..13 {
+        let parent = paths[index].clone();
+        paths.extend(["a", "b", "ab"].map(|name| parent.join(name)));
+    }
+    paths.split_off(1)
+}
+
+fn sourced<T>(value: T) -> Sourced<T> {
+    Sourced { value, source: Source::Profile("any".into()) }
+}
+
+fn mask() -> impl Strategy<Value = Mask> {
+    vec((select(universe()), prop::bool::weighted(0.7)), 0..5).prop_map(|marks| {
+        let mut mask = Mask::default();
+        marks.into_iter().for_each(|(path, on)| mask.set(path, on, sourced(()).source));
+        mask
+    })
+}
+
+prop_compose! {
+    fn policy()(
+        grants in vec((
+            select(universe()),
+            select(vec![Access::Read, Access::Write]),
+            select(vec![Role::Work, Role::Work, Role::Home, Role::System, Role::Private(Private::Tmp)]),
+        ), 0..8),
+        hidden in mask(),
+        protected in mask(),
+        network in select(vec![Network::None, Network::Host]),
+        inherit in select(vec![Inherit::None, Inherit::Read, Inherit::Write]),
+        timeout in prop::option::of(1..4u64),
+        (max_concurrent, max_depth) in (1..4u32, 1..4u32),
+        gaps in vec(select(vec![Gap::Truncate, Gap::DirectoryFd]), 0..3),
+    ) -> Policy {
+        let grant = |(path, access, role)| {
+            let access = if let Role::Private(_) = role { Access::Write } else { access };
+            (path, Grant { access, role, source: sourced(()).source })
+        };
+        Policy {
+            profiles: Vec::new(),
+            depth: 0,
+            home: RealPath::new("/home"),
+            working_dir: sourced(RealPath::new("/")),
+            grants: grants.into_iter().map(grant).collect(),
+            links: PathMap::new(),
+            hidden,
+            protected,
+            alerts: PathMap::new(),
+            guard_entries: Vec::new(),
+            variables: Default::default(),
+            network: sourced(network),
+            timeout: timeout.map(|seconds| sourced(Duration::from_secs(seconds))),
+            inherit_grants: sourced(inherit),
+            max_concurrent: sourced(max_concurrent),
+            max_depth: sourced(max_depth),
+            accepted_gaps: gaps.into_iter().collect(),
+            skipped: Vec::new(),
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 2000, failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn a_child_is_within_its_parent(parent in policy(), request in policy()) {
+        let child = child_of(&parent, request).unwrap();
+        for path in universe() {
+            prop_assert!(child.verdict(&path).access() <= parent.reach(&path), "{path}");
+            prop_assert!(parent.hidden.holds(&path).is_none() || child.hidden.holds(&path).is_some());
+            prop_assert!(parent.protected.holds(&path).is_none() || child.protected.holds(&path).is_some());
+        }
+        prop_assert!(child.network.value <= parent.network.value);
+        prop_assert!(child.max_concurrent.value <= parent.max_concurrent.value);
+        prop_assert!(child.depth <= parent.max_depth.value && child.max_depth.value <= parent.max_depth.value);
+        prop_assert!(child.accepted_gaps.is_subset(&parent.accepted_gaps));
+        let limit = |policy: &Policy| policy.timeout.as_ref().map_or(Duration::MAX, |timeout| timeout.value);
+        prop_assert!(limit(&child) <= limit(&parent));
+    }
+
+    #[test]
+    fn narrowing_gives_no_more_than_was_asked_and_cuts_no_more_than_it_must(bound in policy(), request in policy()) {
+        let narrowed = narrow(&bound, request.clone()).unwrap();
+        for path in universe() {
+            let (got, asked) = (narrowed.verdict(&path).access(), request.verdict(&path).access());
+            prop_assert!(got <= asked, "{path}");
+            if !matches!(bound.verdict(&path), Verdict::Private(_)) {
+                prop_assert_eq!(got, asked.min(bound.reach(&path)), "{}", path);
+            }
+        }
+    }
+}

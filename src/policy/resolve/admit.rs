@@ -1,0 +1,162 @@
+//! Deciding which of the paths that were asked for are granted.
+
+use std::ffi::OsString;
+use std::io::ErrorKind;
+
+use rustix::fs::FileType;
+
+use super::Resolver;
+use crate::error::{Cannot, Result, error, reason};
+use crate::policy::path::{PathMap, RealPath, Tree};
+use crate::policy::trace::Trace;
+use crate::policy::{Access, Grant, Private, Role, Skipped, Source};
+use crate::text::{quote, show};
+
+/// A path that some layer asks for.
+pub struct Wish {
+    pub written: OsString,
+    pub trace: Trace,
+    pub grant: Grant,
+    pub from_variable: bool,
+}
+
+/// Why a path can never be a grant.
+pub fn unfit(path: &RealPath, found: FileType, access: Access) -> Option<&'static str> {
+    if path.starts_with("/proc") {
+        Some("the sandbox has its own /proc")
+    } else if path.starts_with("/dev") && !path.starts_with("/dev/shm") {
+        Some("the sandbox has its own /dev")
+    } else if path.starts_with("/sys") && access == Access::Write {
+        Some("/sys can only be read")
+    } else if !matches!(found, FileType::Directory | FileType::RegularFile) {
+        Some("it is neither a directory nor a regular file")
+    } else {
+        None
+    }
+}
+
+impl Resolver<'_> {
+    /// Adds `wishes`, which are in layer order, to the policy.
+    pub(super) fn admit(&mut self, wishes: Vec<Wish>) -> Result<()> {
+        let mut present = Vec::new();
+        for wish in wishes {
+            present.extend(self.keep_if_present(wish)?);
+        }
+
+        // An agent may have left a link wherever it could write, and a checkout may come with one.
+        let is_agents = |wish: &&Wish| {
+            wish.grant.access == Access::Write || wish.trace.real == self.policy.working_dir.value
+        };
+        let agents_ground: PathMap<()> =
+            present.iter().filter(is_agents).map(|wish| (wish.trace.real.clone(), ())).collect();
+        let planted = |wish: &Wish| {
+            let mut links = wish.trace.links.iter().map(|(link, _)| link);
+            links.find(|link| agents_ground.covering(link).is_some()).cloned()
+        };
+        // What a person wrote down, as against what a link or a variable chose.
+        let named: PathMap<Access> = present
+            .iter()
+            .filter(|wish| !wish.from_variable && planted(wish).is_none())
+            .map(|wish| (wish.trace.real.clone(), wish.grant.access))
+            .collect();
+
+        for wish in present {
+            let Wish { trace: Trace { real, .. }, grant, written, .. } = &wish;
+            // A wider grant does not show a key store, so it cannot vouch for one.
+            let is_vouched_for = named.covering(real).is_some_and(|(at, access)| {
+                *access >= grant.access
+                    && !self.key_stores.iter().any(|store| store.is_below(at) && real.starts_with(store))
+            });
+            let link = planted(&wish).filter(|_| !is_vouched_for);
+            if let Some(link) = link.as_ref().filter(|_| !grant.source.is_flag()) {
+                let reason = format!("the link {link}, which a sandbox can write, leads it to {real}");
+                tracing::warn!("not granting {} ({}): {reason}", show(written), grant.source);
+                self.policy.skipped.push(Skipped {
+                    entry: show(written).to_string(),
+                    reason,
+                    source: grant.source.clone(),
+                });
+                continue;
+            }
+            if (wish.from_variable && !is_vouched_for || link.is_some())
+                && let Some(what) = self.places.sensitivity(real, &self.key_stores)
+            {
+                let flag = if grant.access == Access::Write { "--grant" } else { "--grant-ro" };
+                return Err(error!("{} ({}) leads to {real}, which is {what}", show(written), grant.source)
+                    .remedy(format!("if you mean it, add: {flag} {}", quote(&**real))));
+            }
+            self.insert(wish)?;
+        }
+        self.add_private();
+        Ok(())
+    }
+
+    /// A missing path is an error in a flag, and skipped in a profile.
+    fn keep_if_present(&mut self, wish: Wish) -> Result<Option<Wish>> {
+        let (path, source) = (&wish.trace.real, &wish.grant.source);
+        let why = match &wish.trace.found {
+            Ok(found) => match unfit(path, *found, wish.grant.access) {
+                Some(why) => return Err(error!("cannot grant {path} ({source}): {why}")),
+                None => return Ok(Some(wish)),
+            },
+            Err(_) if self.parent.is_some_and(|parent| parent.verdict(path).access().is_none()) => {
+                return self.policy.cut(path, "the parent does not hold it", source).map(|()| None);
+            }
+            Err(cause) if cause.kind() == ErrorKind::NotFound => "it does not exist".to_owned(),
+            Err(cause) => {
+                reason(std::io::Error::from_raw_os_error(cause.raw_os_error().unwrap_or(libc::EIO)))
+            }
+        };
+        if source.is_flag() {
+            return Err(
+                error!("cannot grant {path} ({source}): {why}").remedy("check the path, or create it first")
+            );
+        }
+        self.policy.skipped.push(Skipped { entry: path.to_string(), reason: why, source: source.clone() });
+        Ok(None)
+    }
+
+    fn insert(&mut self, wish: Wish) -> Result<()> {
+        let (policy, tracer) = (&mut self.policy, &self.places.tracer);
+        policy.links.extend(wish.trace.links);
+        if wish.trace.real.parent().is_some() {
+            policy.grants.insert(wish.trace.real, wish.grant);
+            return Ok(());
+        }
+        // The view's root is always our own, so a grant of `/` is a grant of each thing in it.
+        for (name, _) in tracer.children(&wish.trace.real).cannot("list /")? {
+            let child = tracer.trace(&wish.trace.real, &name);
+            let access = if name == "sys" { Access::Read } else { wish.grant.access };
+            let fits = child.found.as_ref().is_ok_and(|found| unfit(&child.real, *found, access).is_none());
+            if !child.links.is_empty() {
+                policy.links.extend(child.links);
+            } else if fits && name != "tmp" {
+                policy.grants.insert(child.real, Grant { access, ..wish.grant.clone() });
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds the sandbox's own directories, except where the host's was asked for.
+    fn add_private(&mut self) {
+        let policy = &mut self.policy;
+        let private = |which| Grant {
+            access: Access::Write,
+            role: Role::Private(which),
+            source: Source::rule("the sandbox"),
+        };
+        for (path, which) in
+            [("/tmp", Private::Tmp), ("/var/tmp", Private::Scratch), ("/dev/shm", Private::Scratch)]
+        {
+            policy.grants.entry(RealPath::new(path)).or_insert_with(|| private(which));
+        }
+        if !policy
+            .grants
+            .covering(&policy.home)
+            .is_some_and(|(_, grant)| matches!(grant.role, Role::Work | Role::Home))
+        {
+            policy.grants.insert(policy.home.clone(), private(Private::Home));
+        }
+        policy.links.extend(self.places.home.links.iter().cloned());
+    }
+}

@@ -1,0 +1,127 @@
+//! Collecting the `hide`, `protect` and `alert` entries of the layers, and adding our own.
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use super::{Resolver, launch_dir};
+use crate::error::Result;
+use crate::policy::expand::Expanded;
+use crate::policy::guards::{self, Entry, Guard};
+use crate::policy::path::{RealPath, Tree};
+use crate::policy::profile::{Layer, Origin};
+use crate::policy::{Access, Grant, OWN_CONFIG, OWN_STATE, Role, Source};
+
+impl Resolver<'_> {
+    pub(super) fn guards(&mut self) -> Result<()> {
+        // Without a profile a child has its parent's entries. What they gave the parent reaches it
+        // by narrowing, so only those for checkouts, and the lifts, are expanded again.
+        let mut parents = std::mem::take(&mut self.policy.guard_entries);
+        let mut entries: Vec<_> =
+            parents.extract_if(.., |entry| entry.anchor.is_none() || entry.guard.lifts()).collect();
+        entries
+            .iter_mut()
+            .filter(|entry| entry.source.is_flag())
+            .for_each(|entry| entry.source = Source::parent());
+        let first_layer = parents.iter().chain(&entries).map(|entry| entry.layer + 1).max().unwrap_or(0);
+        if first_layer == 0 {
+            entries = self.key_store_entries();
+        }
+        for (index, layer) in (first_layer..).zip(self.layers) {
+            self.collect(layer, index, &mut entries)?;
+        }
+
+        let tracer = &self.places.tracer;
+        let is_top = |(path, grant): &(&RealPath, &Grant)| {
+            let is_checkout =
+                || grant.access == Access::Write && tracer.file_type(&path.join(".git")).is_ok();
+            grant.role == Role::Work && (**path == self.policy.working_dir.value || is_checkout())
+        };
+        let tops: Vec<_> = self.policy.grants.iter().filter(is_top).map(|(path, _)| path.clone()).collect();
+        let guards = guards::expand(tracer, &entries, &tops)?;
+        (self.policy.hidden, self.policy.protected, self.policy.alerts) =
+            (guards.hidden, guards.protected, guards.alerts);
+        self.policy.guard_entries = [parents, entries].concat();
+        self.guard_our_own();
+        Ok(())
+    }
+
+    fn collect(&mut self, layer: &Layer, index: usize, entries: &mut Vec<Entry>) -> Result<()> {
+        if let Origin::File(path) = &layer.origin
+            && path.is_file()
+        {
+            let route = self.places.tracer.trace(&RealPath::new("/"), path).into_route();
+            entries.extend(route.map(|path| Entry::exact(Guard::Protect, path, index, "a profile in use")));
+        }
+        let paths = &layer.profile.paths;
+        for (list, flag, guard) in [
+            (&paths.hide, "--hide", Guard::Hide),
+            (&paths.unhide, "--unhide", Guard::Unhide),
+            (&paths.protect, "--protect", Guard::Protect),
+            (&paths.unprotect, "--unprotect", Guard::Unprotect),
+            (&paths.alert, "", Guard::Alert),
+        ] {
+            let source = layer.source(flag);
+            for text in list {
+                if let Some(Expanded { text: pattern, .. }) = self.expand_path(text, &source)? {
+                    let (anchor, pattern) = self.anchor(layer, pattern)?;
+                    entries.push(Entry { guard, anchor, pattern, layer: index, source: source.clone() });
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Splits a guard into the part that is literal and the part that may be a glob.
+    fn anchor(&self, layer: &Layer, pattern: OsString) -> Result<(Option<RealPath>, OsString)> {
+        let path = Path::new(&pattern);
+        let path = path.strip_prefix(".").unwrap_or(path);
+        if path.is_absolute() {
+            let mut known = [&self.policy.working_dir.value, &self.policy.home].into_iter();
+            let split =
+                known.find_map(|anchor| Some((Some(anchor.clone()), path.strip_prefix(anchor).ok()?.into())));
+            return Ok(split.unwrap_or((Some(RealPath::new("/")), path.into())));
+        }
+        let anchor = match layer.origin {
+            Origin::Flags => Some(launch_dir()?),
+            Origin::BuiltIn(_) => None,
+            Origin::File(_) => Some(self.policy.working_dir.value.clone()),
+        };
+        Ok((anchor, path.into()))
+    }
+
+    /// Hides each key store, but for what a grant names.
+    fn key_store_entries(&self) -> Vec<Entry> {
+        let inherited = self.parent.filter(|_| self.policy.inherit_grants.value.access().is_some());
+        let mut entries = Vec::new();
+        for store in &self.key_stores {
+            entries.push(Entry::exact(Guard::Hide, store.clone(), 0, "a key store"));
+            let inherited = inherited
+                .iter()
+                .flat_map(|parent| parent.grants.within(store))
+                .filter(|(_, grant)| grant.role == Role::Work);
+            let named = self.policy.grants.within(store).chain(inherited);
+            entries.extend(
+                named.map(|(path, _)| Entry::exact(Guard::Unhide, path.clone(), 0, "a grant that names it")),
+            );
+        }
+        entries
+    }
+
+    /// No layer can lift these: an agent that could write a profile would choose its next policy.
+    fn guard_our_own(&mut self) {
+        let trace = |path: &Path| self.places.tracer.trace(&RealPath::new("/"), path);
+        for directory in self.places.config_directories() {
+            for path in trace(&directory.join("profiles")).into_route().chain(trace(&directory).into_route())
+            {
+                self.policy.protected.set(path, true, Source::rule(OWN_CONFIG));
+            }
+        }
+        for directory in self.places.state_directories() {
+            let trace = trace(&directory);
+            for (link, _) in trace.links {
+                self.policy.protected.set(link, true, Source::rule(OWN_STATE));
+            }
+            self.policy.hidden.set(trace.real, true, Source::rule(OWN_STATE));
+        }
+    }
+}

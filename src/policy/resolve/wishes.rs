@@ -1,0 +1,67 @@
+//! Collecting the paths that the layers ask for.
+
+use std::path::{Component, Path};
+
+use super::Resolver;
+use super::admit::Wish;
+use crate::error::{Result, error};
+use crate::policy::expand::Expanded;
+use crate::policy::profile::Text;
+use crate::policy::{Access, Grant, Role};
+use crate::text::show;
+
+impl Resolver<'_> {
+    pub(super) fn grants(&mut self, working_dir: Option<Wish>) -> Result<()> {
+        let mut wishes = Vec::new();
+        for layer in self.layers {
+            let (paths, home) = (&layer.profile.paths, &layer.profile.home);
+            let role = if layer.is_base() { Role::System } else { Role::Work };
+            // Where one layer asks for both, the narrower comes last and wins.
+            for (list, flag, access, role) in [
+                (&paths.write, "--grant", Access::Write, role),
+                (&home.write, "--home-rw", Access::Write, Role::Home),
+                (&paths.read, "--grant-ro", Access::Read, role),
+                (&home.read, "--home-ro", Access::Read, Role::Home),
+            ] {
+                for text in list {
+                    wishes.extend(self.wish(text, Grant { access, role, source: layer.source(flag) })?);
+                }
+            }
+        }
+        if let Some(working_dir) = working_dir {
+            self.check_working_dir_is_meant(&wishes)?;
+            // It comes straight after `base`, so that any other entry for the same path wins.
+            wishes.insert(
+                wishes.iter().take_while(|wish| wish.grant.role == Role::System).count(),
+                working_dir,
+            );
+        }
+        self.admit(wishes)
+    }
+
+    fn wish(&mut self, text: &Text, grant: Grant) -> Result<Option<Wish>> {
+        let source = &grant.source;
+        let Some(Expanded { text: path, from_variable }) = self.expand_path(text, source)? else {
+            return Ok(None);
+        };
+        let tracer = &self.places.tracer;
+        let trace = if grant.role == Role::Home {
+            let home = &self.policy.home;
+            let path = Path::new(&path);
+            let path = path.strip_prefix("~").unwrap_or(path);
+            let climbs = path.components().any(|part| part == Component::ParentDir);
+            let spelled_home = std::env::var_os("HOME").is_some_and(|home| path.starts_with(home));
+            // A variable such as CARGO_HOME may move a tool's home anywhere.
+            if !from_variable && (climbs || path.is_absolute() && !path.starts_with(home) && !spelled_home) {
+                return Err(error!("{source}: {} is not inside the home directory", show(path))
+                    .remedy("grant other paths with --grant or --grant-ro (paths.write, paths.read)"));
+            }
+            tracer.trace(home, path)
+        } else if source.is_flag() {
+            self.trace_from_launch_dir(&path)?
+        } else {
+            tracer.trace(&self.policy.working_dir.value, path)
+        };
+        Ok(Some(Wish { written: text.0.clone(), trace, grant, from_variable }))
+    }
+}

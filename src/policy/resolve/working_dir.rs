@@ -1,0 +1,108 @@
+//! Choosing the working directory.
+
+use std::path::Path;
+
+use super::Resolver;
+use super::admit::Wish;
+use crate::error::{Cannot, Result, error};
+use crate::policy::path::RealPath;
+use crate::policy::{Access, Grant, Role, Source, Sourced, Verdict};
+use crate::text::{quote, show};
+
+impl Resolver<'_> {
+    /// The override, else the configured directory, else the launch directory. Returns its grant.
+    pub(super) fn working_dir(&mut self) -> Result<Option<Wish>> {
+        let mut access =
+            self.last("", |profile| profile.working_dir_access).map_or(Access::Write, |access| access.value);
+        let (written, source) = match self.last("--cwd", |profile| profile.working_dir.clone()) {
+            Some(Sourced { value, source }) => match self.expand_path(&value, &source)? {
+                Some(expanded) => (expanded.text, source),
+                None => {
+                    return Err(error!(
+                        "{source}: working_dir \"{}\" names a variable that is not set",
+                        show(&value.0)
+                    ));
+                }
+            },
+            None => {
+                // A child that names no directory is in its parent's, which it has only by inheritance.
+                match self.parent.map(|_| self.policy.inherit_grants.value.access()) {
+                    Some(Some(inherited)) => access = access.min(inherited),
+                    Some(None) => {
+                        let source = Source::rule("it inherits no directory");
+                        self.policy.working_dir = Sourced { value: self.policy.home.clone(), source };
+                        return Ok(None);
+                    }
+                    None => {}
+                }
+                (".".into(), Source::rule("the launch directory"))
+            }
+        };
+        let mut trace = self.trace_from_launch_dir(&written)?;
+        let remedy = match self.parent {
+            Some(_) => {
+                "a sub-agent can have only a directory that its parent can reach: create it first, or have it granted"
+            }
+            None => "create it, or choose another with --cwd DIR",
+        };
+        rustix::fs::stat(Path::new(&written).join("."))
+            .cannot(format_args!("use {} ({source}) as the working directory", trace.real))
+            .map_err(|error| error.remedy(remedy))?;
+        if source.is_flag() {
+            self.check_roots(&trace.real)?;
+        }
+        // Whoever chose the directory chose its links too, so they are not held against it.
+        self.policy.links.extend(std::mem::take(&mut trace.links));
+        self.policy.working_dir = Sourced { value: trace.real.clone(), source };
+        let grant = Grant { access, role: Role::Work, source: Source::rule("the working directory") };
+        Ok(Some(Wish { written, trace, grant, from_variable: false }))
+    }
+
+    fn check_roots(&mut self, directory: &RealPath) -> Result<()> {
+        let mut roots = Vec::new();
+        let mut bounded = false;
+        for layer in self.layers {
+            for root in &layer.profile.working_dir_roots {
+                bounded = true;
+                if let Some(root) = self.expand_path(root, &layer.source(""))? {
+                    roots.push(self.trace_from_launch_dir(&root.text)?.real);
+                }
+            }
+        }
+        if !bounded || roots.iter().any(|root| directory.starts_with(root)) {
+            return Ok(());
+        }
+        let roots: Vec<_> = roots.iter().map(ToString::to_string).collect();
+        Err(error!("--cwd {directory} is outside working_dir_roots ({})", roots.join(", "))
+            .remedy("choose a directory below one of them, or add a root to the profile"))
+    }
+
+    /// Refuses a directory that is too much to grant by standing in it.
+    pub(super) fn check_working_dir_is_meant(&self, wishes: &[Wish]) -> Result<()> {
+        let directory = &self.policy.working_dir.value;
+        let is_named = wishes.iter().any(|wish| wish.trace.real == *directory && wish.grant.source.is_flag())
+            || self.parent.is_some_and(|parent| {
+                parent.working_dir.value == *directory && parent.verdict(directory).access().is_some()
+            });
+        match self.places.sensitivity(directory, &self.key_stores) {
+            Some(what) if !is_named => {
+                Err(error!("the working directory {directory} is {what}").remedy(format!(
+                    "choose a project with --cwd DIR, or if you mean it, add: --grant {}",
+                    quote(&**directory)
+                )))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn check_working_dir_is_shown(&self) -> Result<()> {
+        let directory = &self.policy.working_dir.value;
+        match self.policy.verdict(directory) {
+            Verdict::Hidden(at, source) => {
+                Err(error!("the working directory {directory} is hidden ({source})")
+                    .remedy(format!("choose another with --cwd DIR, or add: --unhide {}", quote(&**at))))
+            }
+            _ => Ok(()),
+        }
+    }
+}
