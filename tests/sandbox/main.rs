@@ -10,13 +10,19 @@
 
 mod support;
 
+mod agents;
 mod environment;
 mod files;
+mod git;
 mod guards;
 mod home;
+mod hosts;
+mod landlock_mode;
 mod layers;
 mod litter;
+mod live;
 mod namespaces;
+mod narrowing;
 mod network;
 mod process;
 mod profiles;
@@ -24,7 +30,11 @@ mod real_work;
 mod root;
 mod runtimes;
 mod signals;
+mod slots;
+mod sockets;
+mod subagents;
 mod subcommands;
 mod syscalls;
 mod terminal;
+mod toolchains;
 mod working_dir;

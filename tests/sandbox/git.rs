@@ -1,0 +1,1 @@
+//! Git in all its layouts.

@@ -1,0 +1,1 @@
+//! Hosts of other shapes: layouts, identities, containers.

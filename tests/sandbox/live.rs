@@ -1,0 +1,1 @@
+//! `ps`, `stop` and `grant`.

@@ -1,0 +1,1 @@
+//! A child never holds more than its parent.

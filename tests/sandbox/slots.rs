@@ -1,0 +1,1 @@
+//! The queue for sub-agents, and init under bad requests.

@@ -1,0 +1,1 @@
+//! Sockets, devices and the key agents.

@@ -1,0 +1,1 @@
+//! Compilers, package managers and their caches.
