@@ -15,7 +15,7 @@ die() {
 require() {
     local entry programs=() packages=()
     for entry; do
-        if ! command -v "${entry%:*}" >/dev/null; then
+        if [[ ! -x $(command -v "${entry%:*}") ]]; then
             programs+=("${entry%:*}")
             packages+=("${entry#*:}")
         fi
