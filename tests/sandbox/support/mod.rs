@@ -3,6 +3,7 @@
 mod outcome;
 mod running;
 mod scratch;
+mod shell;
 mod suite;
 mod terminal;
 
@@ -16,6 +17,7 @@ use serde_json::Value;
 pub use outcome::Outcome;
 pub use running::{Run, is_alive};
 pub use scratch::Scratch;
+pub use shell::Shell;
 pub use terminal::{CTRL_C, CTRL_D, CTRL_Z, PROMPT};
 
 pub const EACCES: &str = "Permission denied";

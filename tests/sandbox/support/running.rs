@@ -73,6 +73,11 @@ impl Running {
         assert!(self.stdout.text().contains(text), "no {text:?} from {}", self.describe());
     }
 
+    /// Stdout and stderr so far.
+    pub fn output(&self) -> (String, String) {
+        (self.stdout.text(), self.stderr.text())
+    }
+
     /// Closes stdin, and waits for the exit and for the end of the output.
     #[track_caller]
     pub fn finish(mut self) -> Outcome {
