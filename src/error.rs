@@ -21,6 +21,12 @@ impl Error {
         self.remedy = Some(remedy.into());
         self
     }
+
+    /// Adds a second remedy, on a line of its own.
+    pub fn alternative(self, other: &str) -> Self {
+        let first = self.remedy.as_ref().map(|first| format!("{first}\n  ")).unwrap_or_default();
+        self.remedy(first + other)
+    }
 }
 
 impl fmt::Display for Error {

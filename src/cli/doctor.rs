@@ -10,7 +10,7 @@ use super::{print, print_json, table};
 use crate::error::{Cannot, Error, Result};
 
 use crate::plan;
-use crate::policy::places::{INSIDE_BIN, Places};
+use crate::policy::places::Places;
 
 #[derive(Serialize)]
 struct Report {
@@ -35,7 +35,12 @@ impl Check {
     fn new(name: &'static str, outcome: Result<String>) -> Self {
         let (ok, text) = (outcome.is_ok(), outcome.unwrap_or_else(|error| error.to_string()));
         let mut lines = text.lines().map(|line| line.trim().trim_start_matches("sandbox-run: ").to_owned());
-        Self { name, ok, detail: lines.next().unwrap_or_default(), remedy: lines.next() }
+        Self {
+            name,
+            ok,
+            detail: lines.next().unwrap_or_default(),
+            remedy: lines.reduce(|first, next| format!("{first}; {next}")),
+        }
     }
 }
 
@@ -43,18 +48,22 @@ pub fn run(json: bool) -> Result<u8> {
     let scratch = tempfile::tempdir().cannot("create a scratch directory")?;
     let abi = plan::landlock_abi();
     let mut checks = vec![Check::new("landlock", abi.clone().map(|abi| format!("ABI {abi}")))];
-    for (name, network, enforced) in [
-        ("sandbox", "host", "namespaces, mounts, Landlock and seccomp"),
-        ("network", "none", "a private network namespace"),
-    ] {
-        if checks.iter().all(|check| check.ok) {
-            checks.push(Check::new(name, try_launch(scratch.path(), network).map(|()| enforced.to_owned())));
-        }
+    let mut trial = |name, flags: [&str; 2], enforced: &str| {
+        let check = Check::new(name, try_launch(scratch.path(), flags).map(|()| enforced.to_owned()));
+        let ok = check.ok;
+        checks.push(check);
+        ok
+    };
+    if abi.is_ok()
+        && !(trial("sandbox", ["--net", "host"], "namespaces, mounts, Landlock and seccomp")
+            && trial("network", ["--net", "none"], "a private network namespace"))
+    {
+        trial("landlock-only", ["--isolation", "landlock"], "the weaker mode works: --isolation landlock");
     }
 
     let mut options = Options::default();
     options.cwd = Some(scratch.path().into());
-    let gaps = match options.sandbox(&Places::find()) {
+    let gaps = match options.sandbox(&Places::find(), &[]) {
         Ok((sandbox, _)) => GapReport::all(&sandbox),
         Err(error) => {
             checks.extend(abi.is_ok().then(|| Check::new("profiles", Err(error))));
@@ -74,11 +83,12 @@ pub fn run(json: bool) -> Result<u8> {
 }
 
 /// A real launch, so that `doctor` and a failed run give the same diagnosis.
-fn try_launch(directory: &std::path::Path, network: &str) -> Result<()> {
+fn try_launch(directory: &std::path::Path, flags: [&str; 2]) -> Result<()> {
     let output = Command::new(std::env::current_exe().cannot("find this program")?)
-        .args(["--profile", "base", "--net", network, "--cwd"])
+        .args(flags)
+        .args(["--profile", "base", "--cwd"])
         .arg(directory)
-        .args(["--", &format!("{INSIDE_BIN}/sandbox-run"), "--version"])
+        .args(["--", "sandbox-run", "--version"])
         .stdin(Stdio::null())
         .output()
         .cannot("start a trial run")?;

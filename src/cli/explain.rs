@@ -15,7 +15,9 @@ use crate::launch::{Sandbox, call};
 use crate::plan::{Action, Rights, Step, gaps};
 use crate::policy::path::RealPath;
 use crate::policy::places::Places;
-use crate::policy::{Access, OWN_CONFIG, OWN_STATE, Policy, Source, Verdict, environment, name_of};
+use crate::policy::{
+    Access, OWN_CONFIG, OWN_STATE, Policy, Private, Role, Source, Verdict, environment, name_of,
+};
 use crate::text::{quote, show};
 
 #[derive(clap::Args)]
@@ -35,10 +37,10 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<u8> {
     let places = Places::find();
-    let sandbox = if places.inside && args.options == Options::default() {
-        Sandbox::current(&places, call::parent()?)?
-    } else {
-        args.options.sandbox(&places)?.0
+    let parent = if args.options == Options::default() { call::parent(&places)? } else { None };
+    let sandbox = match parent {
+        Some(parent) => Sandbox::current(&places, parent)?,
+        None => args.options.sandbox(&places, &args.command)?.0,
     };
     if let Some(path) = args.path {
         let path = std::path::absolute(&path).cannot(format_args!("resolve \"{}\"", show(&path)))?;
@@ -52,6 +54,8 @@ pub fn run(args: Args) -> Result<u8> {
 #[derive(Serialize)]
 struct Report {
     profiles: Vec<String>,
+    isolation: String,
+    allow_userns: bool,
     working_dir: PathEntry,
     paths: Vec<PathEntry>,
     alerts: Vec<PathEntry>,
@@ -119,6 +123,8 @@ struct Mount {
 
 fn access_name(verdict: Verdict<'_>) -> &'static str {
     match (verdict, verdict.access()) {
+        (Verdict::Granted(_, grant), _) if grant.role == Role::Socket => "socket",
+        (Verdict::Granted(_, grant), _) if grant.role == Role::Device => "device",
         (Verdict::Hidden(..), _) => "hidden",
         (Verdict::Private(_), _) => "private",
         (_, Some(Access::Write)) => "write",
@@ -129,7 +135,24 @@ fn access_name(verdict: Verdict<'_>) -> &'static str {
 
 impl PathEntry {
     fn new(policy: &Policy, path: &RealPath, source: &Source) -> Self {
-        Self { path: path.to_string(), access: access_name(policy.verdict(path)), source: source.to_string() }
+        let is_cache =
+            policy.grants.get(path).is_some_and(|grant| grant.role == Role::Private(Private::Cache));
+        let access = if is_cache { "cache" } else { access_name(policy.verdict(path)) };
+        Self { path: path.to_string(), access, source: source.to_string() }
+    }
+
+    /// The entries for files that are not mounts of the host's.
+    fn of_files(policy: &Policy) -> impl Iterator<Item = Self> {
+        let carried = policy
+            .carried
+            .iter()
+            .map(|(path, file)| (path, if file.is_written_back { "write" } else { "copy" }, &file.source));
+        let substitutes = policy.substitutes.iter().map(|(path, (_, source))| (path, "read", source));
+        carried.chain(substitutes).map(|(path, access, source)| Self {
+            path: path.to_string(),
+            access,
+            source: source.to_string(),
+        })
     }
 
     /// The entry for `path`, if something at that very path decides its access.
@@ -153,12 +176,7 @@ impl GapReport {
     pub fn all(sandbox: &Sandbox) -> Vec<Self> {
         let report = |gap| {
             let (detail, remedy) = gaps::describe(gap);
-            Self {
-                name: name_of(&gap),
-                accepted: sandbox.policy.accepted_gaps.contains(&gap),
-                detail,
-                remedy,
-            }
+            Self { name: name_of(&gap), accepted: gaps::is_accepted(&sandbox.policy, gap), detail, remedy }
         };
         sandbox.gaps.iter().copied().map(report).collect()
     }
@@ -168,9 +186,10 @@ impl Mount {
     fn of(step: &Step) -> Option<Self> {
         let kind = match &step.action {
             Action::Directory { .. } if step.rule.is_some() => "directory",
-            Action::Directory { .. } | Action::ClosedDirectory | Action::Placeholder => return None,
-            Action::File(_) => "file",
-            Action::Listen => "socket",
+            Action::Directory { .. } | Action::Backstage | Action::Placeholder => return None,
+            Action::File(_) | Action::Substitute(_) => "file",
+            Action::Allow => "rule",
+            Action::Listen | Action::Socket => "socket",
             Action::Link(_) => "link",
             Action::Bind { access: Access::Write, .. } => "bind",
             Action::Bind { .. } => "bind-read-only",
@@ -209,11 +228,17 @@ impl Report {
         });
         let alerts =
             policy.alerts.iter().filter(|(path, _)| policy.verdict(path).access() == Some(Access::Write));
-        let env = environment::build(policy).into_iter();
+        let env = environment::build(policy, &RealPath::new("/")).into_iter();
         Ok(Self {
             profiles: policy.profiles.clone(),
+            isolation: name_of(&policy.isolation.value),
+            allow_userns: policy.allow_userns.value,
             working_dir: PathEntry::new(policy, &policy.working_dir.value, &policy.working_dir.source),
-            paths: paths.into_iter().filter_map(|path| PathEntry::deciding(policy, path)).collect(),
+            paths: paths
+                .into_iter()
+                .filter_map(|path| PathEntry::deciding(policy, path))
+                .chain(PathEntry::of_files(policy))
+                .collect(),
             alerts: alerts.map(|(path, source)| PathEntry::new(policy, path, source)).collect(),
             skipped: skipped.chain(absent).collect(),
             env: env
@@ -248,6 +273,7 @@ impl Report {
         let PathEntry { path, access, source } = &self.working_dir;
         let mut head = vec![
             ["Profiles".to_owned(), self.profiles.join(", ")],
+            ["Isolation".to_owned(), self.isolation.clone()],
             ["Working directory".to_owned(), format!("{path} ({access}; {source})")],
             ["Network".to_owned(), format!("{} ({})", self.network.mode, self.network.source)],
         ];
@@ -300,6 +326,28 @@ impl PathReport {
         };
         let grant = |access| Some(places.flag_for(path, access));
         let (access, reason, remedy) = match verdict {
+            _ if let Some((place, file)) =
+                policy.carried.iter().find(|(place, file)| *place == path || file.seed == *path) =>
+            {
+                match file.is_written_back {
+                    true => {
+                        ("write", format!("{place} is copied in and written back ({})", file.source), None)
+                    }
+                    false => (
+                        "copy",
+                        format!("{place} is a copy that is kept for the project ({})", file.source),
+                        grant(Access::Write),
+                    ),
+                }
+            }
+            _ if let Some((_, source)) = policy.substitutes.get(path) => {
+                ("read", format!("a stand-in is shown: {source}"), grant(Access::Read))
+            }
+            Verdict::Private(at) if policy.grants[at].role == Role::Private(Private::Cache) => (
+                "cache",
+                format!("{at} is kept for the project, apart from the host's ({})", policy.grants[at].source),
+                grant(Access::Write),
+            ),
             Verdict::Outside if path.starts_with("/proc") || path.starts_with("/dev") => {
                 ("private", "the sandbox has its own /proc and /dev".to_owned(), None)
             }
@@ -325,7 +373,7 @@ impl PathReport {
             }
             Verdict::Granted(at, held) => {
                 let alert = if policy.alerts.contains_key(path) { ", and a change is reported" } else { "" };
-                let remedy = grant(Access::Write).filter(|_| held.access == Access::Read);
+                let remedy = grant(Access::Write).filter(|_| access_name(verdict) == "read");
                 (access_name(verdict), format!("{at} is granted ({}){alert}", held.source), remedy)
             }
         };

@@ -11,7 +11,7 @@ use serde::Serialize;
 use super::{FAILURE, print, print_json, table};
 use crate::error::{Cannot, Result, error, reason};
 use crate::launch::call::{self, Call, Description, Reply, Route};
-use crate::launch::claim_config_directories;
+use crate::launch::claim_own_directories;
 use crate::policy::addition::Addition;
 use crate::policy::path::RealPath;
 use crate::policy::places::{INSIDE_SOCKET, Places};
@@ -157,7 +157,7 @@ pub fn stop(name: &str) -> Result<u8> {
 
 pub fn grant(name: &str, path: PathBuf, read_only: bool) -> Result<u8> {
     let places = Places::find();
-    if places.inside {
+    if places.inside || places.landlock_run.is_some() {
         return Err(
             error!("`grant` cannot widen anything from inside a sandbox").remedy("run it on the host")
         );
@@ -171,7 +171,7 @@ pub fn grant(name: &str, path: PathBuf, read_only: bool) -> Result<u8> {
         return Err(error!("{} is a sub-agent, which can hold no more than its parent", route.join("/"))
             .remedy(format!("grant it to the whole run: sandbox-run grant {top} {}", quote(&*path))));
     }
-    claim_config_directories(&places, |directory| !read_only && directory.starts_with(&path))?;
+    claim_own_directories(&places, |directory| !read_only && directory.starts_with(&path))?;
     let parcel = call::grant_parcel(&Addition { path: path.clone(), access, guards: Default::default() })?;
     let replies = sandboxes
         .ask(top, &Call::Grant(Route::new()), &parcel.each_ref().map(AsFd::as_fd))

@@ -9,9 +9,9 @@ use clap::ValueHint::{AnyPath, DirPath};
 use crate::error::{Result, error};
 use crate::launch::{self, Descriptors, Sandbox, call};
 use crate::policy::places::Places;
-use crate::policy::profile::{Count, Layer, Name, Origin, Profile, Text, Timeout};
+use crate::policy::profile::{self, Count, Layer, Name, Origin, Profile, Text, Timeout};
 use crate::policy::resolve::resolve;
-use crate::policy::{Gap, Inherit, Network, Policy};
+use crate::policy::{Gap, Inherit, Isolation, Network, Policy};
 use crate::text::show;
 
 #[derive(clap::Args, Default, PartialEq)]
@@ -47,6 +47,12 @@ pub struct Options {
     /// Lift `protect` at and below a path
     #[arg(long, value_name = "PATH", value_hint = AnyPath)]
     unprotect: Vec<OsString>,
+    /// Let the command connect to one unix socket
+    #[arg(long, value_name = "PATH", value_hint = AnyPath)]
+    socket: Vec<OsString>,
+    /// Let the command use one device
+    #[arg(long, value_name = "PATH", value_hint = AnyPath)]
+    device: Vec<OsString>,
     /// Pass variables on, or set one
     #[arg(short, long, value_name = "NAME|GLOB|NAME=VALUE")]
     env: Vec<OsString>,
@@ -70,6 +76,12 @@ pub struct Options {
     /// A name for `ps`, `stop` and `grant`
     #[arg(long, value_parser = run_name)]
     pub name: Option<String>,
+    /// `landlock` is the weaker mode for hosts without user namespaces [default: full]
+    #[arg(long, value_name = "MODE")]
+    isolation: Option<Isolation>,
+    /// Let the command make user namespaces of its own, as Chromium does
+    #[arg(long)]
+    allow_userns: bool,
     /// Run although this cannot be enforced; `doctor` names the gaps
     #[arg(long, value_name = "NAME", hide_possible_values = true)]
     accept_gap: Vec<Gap>,
@@ -85,19 +97,25 @@ fn run_name(name: &str) -> Result<String, &'static str> {
 
 impl Options {
     /// The sandbox that these options ask for, and the descriptors that its command gets.
-    pub fn sandbox(self, places: &Places) -> Result<(Sandbox, Descriptors)> {
+    pub fn sandbox(self, places: &Places, argv: &[OsString]) -> Result<(Sandbox, Descriptors)> {
         let descriptors = launch::descriptors(&self.keep_fd)?;
-        let parent = places.inside.then(call::parent).transpose()?;
-        let policy = self.policy(places, parent.as_ref().map(|parent| &parent.policy))?;
+        let parent = call::parent(places)?;
+        let policy = self.policy(places, argv, parent.as_ref().map(|parent| &parent.policy))?;
         Ok((Sandbox::fit(policy, places, parent.as_ref(), &descriptors)?, descriptors))
     }
 
-    fn policy(mut self, places: &Places, parent: Option<&Policy>) -> Result<Policy> {
+    fn policy(mut self, places: &Places, argv: &[OsString], parent: Option<&Policy>) -> Result<Policy> {
         let mut names = std::mem::take(&mut self.profile);
         if names.is_empty() && parent.is_none() {
             names.push("dev".into());
         }
         let mut layers = if names.is_empty() { Vec::new() } else { places.catalog().layers(&names)? };
+        let command = argv.first().and_then(|program| std::path::Path::new(program).file_name()?.to_str());
+        let added = command
+            .and_then(|command| profile::for_command(&layers, command))
+            .filter(|added| !names.contains(added));
+        places.catalog().extend(&mut layers, added.as_slice())?;
+        names.extend(added);
         layers.push(Layer { profile: self.into_profile()?, origin: Origin::Flags });
         resolve(names.iter().map(|name| show(name).to_string()).collect(), layers, places, parent)
     }
@@ -114,6 +132,10 @@ impl Options {
         profile.paths.unprotect = texts(self.unprotect);
         profile.home.read = texts(self.home_ro);
         profile.home.write = texts(self.home_rw);
+        profile.paths.sockets = texts(self.socket);
+        profile.paths.devices = texts(self.device);
+        profile.isolation = self.isolation;
+        profile.allow_userns = self.allow_userns.then_some(true);
         profile.network.mode = self.net;
         profile.inherit_grants = self.inherit_grants;
         profile.subagents.max_concurrent = self.max_concurrent;
@@ -124,7 +146,7 @@ impl Options {
                 .next()
                 .and_then(OsStr::to_str)
                 .ok_or_else(|| error!("--env: a variable's name must be UTF-8"))?;
-            let name = Name::try_from(name.to_owned()).map_err(|why| error!("--env: {why}"))?;
+            let name = Name::try_from(name.to_owned()).map_err(|why| error!("--env {}: {why}", show(entry)))?;
             match parts.next() {
                 Some(value) => drop(profile.env.set.insert(name, Text(value.to_owned()))),
                 None => profile.env.inherit.push(name),

@@ -18,7 +18,7 @@ const NOT_FOUND: u8 = 127;
 pub fn run(options: Options, argv: Vec<OsString>) -> Result<u8> {
     let places = Places::find();
     let name = options.name.clone();
-    let (mut sandbox, descriptors) = options.sandbox(&places)?;
+    let (mut sandbox, descriptors) = options.sandbox(&places, &argv)?;
     let directory = &sandbox.policy.working_dir;
     if directory.source.is_flag()
         && let Some(cut) = sandbox.policy.skipped.iter().find(|cut| cut.entry == directory.value.to_string())

@@ -13,7 +13,7 @@ use super::{Descriptors, Job, diagnose, view, wait_for};
 use crate::error::{Cannot, Error, Result, error};
 use crate::policy::addition::Addition;
 use crate::policy::path::RealPath;
-use crate::policy::places::INSIDE_SOCKET;
+use crate::policy::places::{INSIDE_SOCKET, Places};
 use crate::policy::{Access, Gap, Policy};
 
 /// The first message on a connection. Anything large travels beside it, as a parcel.
@@ -84,7 +84,16 @@ fn dial(socket: &Path, call: &Call, fds: &[BorrowedFd<'_>]) -> std::io::Result<C
     }
 }
 
-pub fn parent() -> Result<Parent> {
+/// None outside a sandbox.
+pub fn parent(places: &Places) -> Result<Option<Parent>> {
+    match &places.landlock_run {
+        _ if places.inside => ask_for_parent().map(Some),
+        Some(run_dir) => super::unshared::read_parent(run_dir).map(Some),
+        None => Ok(None),
+    }
+}
+
+fn ask_for_parent() -> Result<Parent> {
     let channel = dial(INSIDE_SOCKET.as_ref(), &Call::Parent, &[]).cannot("reach this sandbox's init")?;
     loop {
         wait_for(&mut [PollFd::new(&channel, PollFlags::IN)], None);

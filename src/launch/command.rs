@@ -67,6 +67,18 @@ impl Command<'_> {
 }
 
 fn drop_capabilities() -> io::Result<()> {
+    // With Landlock alone an ordinary user cannot change the bounding set, and `no_new_privs` is enough.
+    if caps::has_cap(None, CapSet::Effective, caps::Capability::CAP_SETPCAP).map_err(io::Error::other)? {
+        drop_bounding_set()?;
+    }
+    let none = CapabilitySet::empty();
+    Ok(rustix::thread::set_capabilities(
+        None,
+        CapabilitySets { effective: none, permitted: none, inheritable: none },
+    )?)
+}
+
+fn drop_bounding_set() -> io::Result<()> {
     // Without this, uid 0 is handed its capabilities back by `exec`.
     rustix::thread::set_capabilities_secure_bits(SecureBits::NO_ROOT | SecureBits::NO_ROOT_LOCKED)?;
     caps::clear(None, CapSet::Bounding).map_err(io::Error::other)?;
@@ -79,11 +91,7 @@ fn drop_capabilities() -> io::Result<()> {
             Err(cause) => return Err(cause.into()),
         }
     }
-    let none = CapabilitySet::empty();
-    Ok(rustix::thread::set_capabilities(
-        None,
-        CapabilitySets { effective: none, permitted: none, inheritable: none },
-    )?)
+    Ok(())
 }
 
 /// The arguments of `execve`.

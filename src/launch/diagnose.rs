@@ -60,26 +60,32 @@ pub fn namespaces(cause: io::Error) -> Error {
         Some(libc::EPERM | libc::EACCES | libc::ENOSYS) => container_filter().or_else(apparmor),
         _ => None,
     };
-    known.unwrap_or_else(|| error!("cannot create namespaces: {}", reason(cause)))
+    or_weaker(known.unwrap_or_else(|| error!("cannot create namespaces: {}", reason(cause))))
 }
 
 pub fn id_maps(cause: io::Error) -> Error {
-    apparmor().unwrap_or_else(|| {
+    or_weaker(apparmor().unwrap_or_else(|| {
         error!("cannot map the user into the sandbox: {}", reason(cause))
             .remedy("/proc must be mounted writable, and a root caller needs CAP_SETFCAP")
-    })
+    }))
 }
 
-pub fn first_mount(cause: io::Error) -> Error {
-    apparmor()
+/// For the first things that are done in the new namespaces.
+pub fn first_use(action: &str, cause: io::Error) -> Error {
+    let known = apparmor()
         .or_else(container_filter)
-        .unwrap_or_else(|| error!("cannot mount the sandbox's root: {}", reason(cause)))
+        .filter(|_| matches!(cause.raw_os_error(), Some(libc::EPERM | libc::EACCES | libc::ENOSYS)));
+    known.map_or_else(|| error!("cannot {action}: {}", reason(cause)), or_weaker)
+}
+
+fn or_weaker(error: Error) -> Error {
+    error.alternative("or use the weaker mode that needs no namespaces: --isolation landlock")
 }
 
 pub fn step(step: &Step, cause: io::Error) -> Error {
     match (&step.action, cause.raw_os_error()) {
-        (Action::Proc(_), Some(libc::EPERM)) => error!("parts of /proc are masked, so the kernel will not mount a fresh one")
-            .remedy("unmask it: Podman `--security-opt unmask=/proc/*`, Docker `--security-opt systempaths=unconfined`, Kubernetes `procMount: Unmasked`"),
+        (Action::Proc(_), Some(libc::EPERM)) => or_weaker(error!("parts of /proc are masked, so the kernel will not mount a fresh one")
+            .remedy("unmask it: Podman `--security-opt unmask=/proc/*`, Docker `--security-opt systempaths=unconfined`, Kubernetes `procMount: Unmasked`")),
         (_, Some(libc::EACCES)) => error!("cannot set up {} in the sandbox: Permission denied", step.path)
             .remedy("a sandbox has no capabilities, even for root: make the path accessible to the caller's own user"),
         _ => error!("cannot set up {} in the sandbox: {}", step.path, reason(cause)),
@@ -88,8 +94,10 @@ pub fn step(step: &Step, cause: io::Error) -> Error {
 
 /// Why the command could not be exec'd, looking from outside the sandbox.
 pub fn exec(name: &OsStr, errno: i32, policy: &Policy, places: &Places) -> Error {
-    let search_path =
-        environment::build(policy).remove(OsStr::new("PATH")).map(|path| path.value).unwrap_or_default();
+    let search_path = environment::build(policy, &RealPath::new("/"))
+        .remove(OsStr::new("PATH"))
+        .map(|path| path.value)
+        .unwrap_or_default();
     let mut wanted = name.to_owned();
     // The program, then its `#!` interpreter, and so on.
     for _ in 0..4 {

@@ -50,13 +50,16 @@ impl Grafter {
         addition.check(policy)?;
         // The tree gets its guards where the command cannot see it, and only then its place.
         let stage = Stage::new(view, &addition.path, tree).cannot("prepare the mount")?;
-        addition.find_guards(policy, &Tracer::rooted_at(RealPath::new(plan::STAGE)))?;
+        addition.find_guards(policy, &Tracer::rooted_at(RealPath::new(path_of(&stage.0))))?;
         let (path, widened) = (&addition.path, addition.applied_to(policy)?);
         let (before, after) = (policy.verdict(path), widened.verdict(path).access());
         let inspect =
             |at: &RealPath| view::inspect(if at.starts_with(path) { &stage.0 } else { &view.root }, at);
         let plan = Plan::new(&widened, host, &RealPath::new("/"), &inspect)?;
-        let below = plan.steps.iter().filter(|step| step.path.is_below(path));
+        let below = plan
+            .steps
+            .iter()
+            .filter(|step| step.path.is_below(path) && !matches!(step.action, Action::Substitute(_)));
         if before.access() >= after {
             // It is there already, and only guards that are new need a mount.
             let mut guards = below.filter(|step| {
@@ -116,7 +119,7 @@ struct Stage(OwnedFd);
 impl Stage {
     fn new(view: &View, path: &RealPath, tree: &OwnedFd) -> io::Result<Self> {
         let stage = Self(view::new_tmpfs("700")?);
-        view::attach(&stage.0, &view::open(&view.root, &RealPath::new(plan::STAGE))?)?;
+        view::attach(&stage.0, &view.backstage(plan::STAGE)?)?;
         view::attach(tree, &make_directories(&stage.0, path.relative())?)?;
         Ok(stage)
     }
@@ -124,14 +127,13 @@ impl Stage {
 
 impl Drop for Stage {
     fn drop(&mut self) {
-        let _ = rustix::mount::unmount(plan::STAGE, UnmountFlags::DETACH);
+        let _ = rustix::mount::unmount(path_of(&self.0), UnmountFlags::DETACH);
     }
 }
 
 fn make_directories(start: &OwnedFd, path: &std::path::Path) -> io::Result<OwnedFd> {
     path.iter().try_fold(start.try_clone()?, |parent, name| {
-        let step =
-            Step { path: RealPath::new(name), action: Action::Directory { beside_work: true }, rule: None };
+        let step = Step { path: RealPath::new(name), action: Action::Directory { mode: 0o1755 }, rule: None };
         view::create(&parent, &step)?;
         view::open(&parent, &step.path)
     })
@@ -163,8 +165,8 @@ fn make_mount_point(view: &View, path: &RealPath) -> io::Result<OwnedFd> {
 }
 
 /// Mounts `spare` at `place`, with a copy of all that was there.
-fn replace_with_spare(view: &View, place: &RealPath, spare: &RealPath) -> io::Result<()> {
-    let (old, spare) = (make_mount_point(view, place)?, view::open(&view.root, spare)?);
+fn replace_with_spare(view: &View, place: &RealPath, spare: &str) -> io::Result<()> {
+    let (old, spare) = (make_mount_point(view, place)?, view.backstage(spare)?);
     let mount = view::clone_mount(&spare)?;
     let _stage = Stage::new(view, place, &mount)?;
     let new = writable(&spare)?;

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use nix::sched::CloneFlags;
 use rustix::fs::{FileType, Mode, OFlags};
-use rustix::process::{DumpableBehavior, Signal, WaitOptions, set_dumpable_behavior};
+use rustix::process::{DumpableBehavior, Signal, set_dumpable_behavior};
 
 use super::channel::{Channel, Event};
 use super::command::Command;
@@ -14,11 +14,11 @@ use super::service::{Service, Setup};
 use super::terminal::Pty;
 use super::view::{self, View};
 use super::watch::Watch;
-use super::{Descriptors, Job, diagnose};
+use super::{Descriptors, Job, diagnose, tree, unshared};
 use crate::error::{Cannot, Error, Result};
 use crate::plan::{Host, Plan};
 use crate::policy::path::PathMap;
-use crate::policy::{Gap, Policy};
+use crate::policy::{Gap, Isolation, Policy};
 use crate::sys::{self, signal};
 
 pub struct Launch<'a> {
@@ -35,7 +35,7 @@ pub struct Launch<'a> {
 /// Where `ps`, `stop` and `grant` come from.
 pub enum Above {
     Host {
-        listener: OwnedFd,
+        listener: Option<OwnedFd>,
     },
     /// See [`super::children::Children`] for `proc`.
     Parent {
@@ -53,8 +53,7 @@ impl From<Error> for Event {
 pub fn main(supervisor: &Channel, launch: Launch<'_>) -> u8 {
     let last_word = start(supervisor, launch).map_or_else(Some, Service::run);
     // Gone before we say so: the supervisor is about to look at what they left behind.
-    let _ = signal::send(-1, libc::SIGKILL);
-    while rustix::process::wait(WaitOptions::empty()).is_ok() {}
+    tree::kill_all();
     if let Some(event) = last_word {
         let _ = supervisor.send(&event, &[]);
     }
@@ -84,24 +83,35 @@ pub fn keep_ids(proc: &OwnedFd, host: &Host) -> Result<()> {
 
 fn start<'a>(supervisor: &'a Channel, launch: Launch<'a>) -> Result<Service<'a>, Event> {
     let Launch { policy, host, gaps, plan, job, mut descriptors, disowned, above } = launch;
-    if let Above::Host { .. } = above {
-        // If the supervisor died before this line, its closed channel tells us later.
-        rustix::process::set_parent_process_death_signal(Some(Signal::KILL))
-            .cannot("follow the supervisor")?;
-        keep_ids(&std::fs::File::open("/proc").cannot("open /proc")?.into(), host)?;
-        sys::environment::wipe();
-        let _ = rustix::thread::set_name(c"sandbox-init");
-    }
     signal::block_only(signal::Set::ALL);
     // In the caller's session the command could reach its terminal and its process group.
     rustix::process::setsid().cannot("start a session")?;
-    if plan.own_network {
-        nix::sched::unshare(CloneFlags::CLONE_NEWNET).map_err(|errno| diagnose::namespaces(errno.into()))?;
-        sys::kernel::raise_loopback().cannot("bring up the loopback interface")?;
-    }
-
     let mut ruleset = Ruleset::new(plan.landlock_abi)?;
-    let (view, listener) = View::enter(&plan.steps, disowned, &mut ruleset)?;
+    let (view, listener) = match plan.isolation {
+        Isolation::Full => {
+            if let Above::Host { .. } = above {
+                // If the supervisor died before this line, its closed channel tells us later.
+                rustix::process::set_parent_process_death_signal(Some(Signal::KILL))
+                    .cannot("follow the supervisor")?;
+                keep_ids(&std::fs::File::open("/proc").cannot("open /proc")?.into(), host)?;
+            }
+            if plan.own_network {
+                nix::sched::unshare(CloneFlags::CLONE_NEWNET)
+                    .map_err(|errno| diagnose::namespaces(errno.into()))?;
+                sys::kernel::raise_loopback()
+                    .map_err(|cause| diagnose::first_use("bring up the loopback interface", cause))?;
+            }
+            View::enter(&plan.steps, disowned, &mut ruleset).map(|(view, listener)| (Some(view), listener))?
+        }
+        Isolation::Landlock => {
+            // We outlive the supervisor here, for nothing else would end the tree.
+            rustix::process::set_child_subreaper(Some(rustix::process::getpid())).cannot("adopt orphans")?;
+            set_dumpable_behavior(DumpableBehavior::NotDumpable).cannot("become untraceable")?;
+            unshared::prepare(&plan.steps, &mut ruleset).map(|()| (None, None))?
+        }
+    };
+    sys::environment::wipe();
+    let _ = rustix::thread::set_name(c"sandbox-init");
     for (_, fd) in &mut descriptors {
         own_device(fd).cannot("reopen a device")?;
         ruleset.allow_reopening(fd.as_fd());
@@ -112,10 +122,11 @@ fn start<'a>(supervisor: &'a Channel, launch: Launch<'a>) -> Result<Service<'a>,
         .map(|spec| Pty::open(spec, &mut descriptors))
         .transpose()
         .cannot("open a terminal")?;
-    let watch = Watch::new(plan, &view);
+    pty.iter().try_for_each(|pty| ruleset.allow(pty.follower.as_fd(), crate::plan::Rights::Use))?;
+    let watch = view.as_ref().map(|view| Watch::new(plan, view)).unwrap_or_default();
     let signals = signal::Queue::new(signal::Set::ALL).cannot("receive signals")?;
 
-    let working_dir = &policy.working_dir.value;
+    let working_dir = &plan.working_dir;
     let terminal = pty.as_ref().map(|pty| &pty.follower);
     let command = Command {
         job,

@@ -23,6 +23,8 @@ mod ruleset;
 mod service;
 mod supervisor;
 mod terminal;
+mod tree;
+mod unshared;
 mod view;
 mod watch;
 
@@ -47,8 +49,8 @@ use crate::error::{Cannot, Result};
 use crate::plan::{self, Host, Plan, gaps};
 use crate::policy::path::{PathMap, RealPath};
 use crate::policy::places::Places;
-use crate::policy::{Gap, Policy, Role, Verdict, environment, narrow, root_only};
-use crate::store::{Run, Store};
+use crate::policy::{Gap, Isolation, Policy, Role, Verdict, environment, narrow, root_only};
+use crate::store::{self, Carried, Run, Store};
 use crate::sys::{self, signal};
 
 /// The descriptors that the command gets, each with its number.
@@ -95,11 +97,12 @@ impl Sandbox {
     ) -> Result<Self> {
         let mut host = Host::probe(places)?;
         let mut disowned = PathMap::new();
-        let request = parent.map(|_| policy.clone());
+        let is_full = policy.isolation.value == Isolation::Full;
+        let request = parent.filter(|_| is_full).map(|_| policy.clone());
         if let Some(parent) = parent {
             policy = narrow::child_of(&parent.policy, policy)?;
         } else if host.is_root() {
-            disowned = disown::system_directories(&policy);
+            disowned.extend(is_full.then(|| disown::system_directories(&policy)).into_iter().flatten());
             host.disowned = disowned.keys().cloned().collect();
             let etc = RealPath::new("/etc");
             if !disowned.contains_key(&etc)
@@ -141,11 +144,13 @@ impl Sandbox {
         // From here on a signal waits for the command, and cannot end us with a run half made.
         let inheritance = Inheritance::capture(signal::block_only(supervisor::FORWARDED));
         signal::set_ignored(libc::SIGCHLD, false);
-        claim_config_directories(places, |path| matches!(self.policy.verdict(path), Verdict::Protected(..)))?;
+        self.make_directories(places)?;
         let store = Store::open(places)?;
         let run = store.begin(name)?;
-        let env =
-            environment::build(&self.policy).into_iter().map(|(name, value)| (name, value.value)).collect();
+        let env = environment::build(&self.policy, &run.path)
+            .into_iter()
+            .map(|(name, value)| (name, value.value))
+            .collect();
         let job = Job {
             name: run.name.clone(),
             runner: std::process::id(),
@@ -154,7 +159,11 @@ impl Sandbox {
             inheritance,
             terminal: None,
         };
-        let ending = self.supervise(&store, &run, job, descriptors);
+        let ending = Carried::bring_in(&self.policy, &run).and_then(|carried| {
+            let ending = self.supervise(places, &store, &run, job, descriptors);
+            carried.bring_back(&run);
+            ending
+        });
         let finished = store.finish(run);
         match &finished {
             Ok(Some(kept)) => tracing::warn!("the command left work in its private directories: {kept}"),
@@ -164,8 +173,23 @@ impl Sandbox {
         Ok(Outcome { ending: ending?, unsaved: finished.is_err() })
     }
 
+    fn make_directories(&self, places: &Places) -> Result<()> {
+        let policy = &self.policy;
+        claim_own_directories(places, |path| {
+            matches!(policy.verdict(path), Verdict::Protected(..) | Verdict::Hidden(..))
+        })?;
+        let caches = policy
+            .grants
+            .iter()
+            .filter(|(_, grant)| grant.role == Role::Private(crate::policy::Private::Cache));
+        let mut directories =
+            caches.filter_map(|(path, _)| policy.cache_of(path)).chain(policy.to_make.iter().cloned());
+        directories.try_for_each(|path| store::make_private(&path).cannot(format_args!("create {path}")))
+    }
+
     fn supervise(
         &mut self,
+        places: &Places,
         store: &Store,
         run: &Run,
         mut job: Job,
@@ -177,14 +201,21 @@ impl Sandbox {
         // Standard error stays, for our own messages.
         let to_release: Vec<RawFd> =
             descriptors.iter().map(|(number, _)| *number).filter(|&number| number != 2).collect();
-        let terminal = Terminal::find(&mut descriptors)?;
+        // Under Landlock alone a sub-agent cannot open a new terminal, and keeps its parent's.
+        let is_nested = places.landlock_run.is_some();
+        let terminal = if is_nested { None } else { Terminal::find(&mut descriptors)? };
         job.terminal = terminal.as_ref().map(|terminal| terminal.spec.clone());
         let fatal = job.inheritance.fatal_signals();
 
         let (init, channel) = match self.request.take() {
             Some(request) => (None, call::start(request, job, descriptors)?),
             None => {
-                let listener = channel::listen(&store.socket(&run.name))
+                if plan.isolation == Isolation::Landlock {
+                    unshared::publish(&self.policy, &self.gaps, &run.path)?;
+                }
+                let listener = (!is_nested)
+                    .then(|| channel::listen(&store.socket(&run.name)))
+                    .transpose()
                     .cannot(format_args!("listen in {}", run.path))?;
                 self.fork_init(&plan, &job, descriptors, listener)
                     .map(|(init, channel)| (Some(init), channel))?
@@ -193,7 +224,8 @@ impl Sandbox {
         let _ = sys::descriptor::release(to_release);
         store.sweep_and_report();
         let ending = Supervisor::new(channel, terminal, fatal, &mut alerts).and_then(Supervisor::run);
-        init.into_iter().for_each(sys::process::kill_and_reap);
+        // Init has seen its channel close, and is ending.
+        let _ = init.map(|init| rustix::process::waitpid(Some(init), rustix::process::WaitOptions::empty()));
         alerts.report();
         ending
     }
@@ -203,29 +235,30 @@ impl Sandbox {
         plan: &Plan,
         job: &Job,
         descriptors: Descriptors,
-        listener: OwnedFd,
+        listener: Option<OwnedFd>,
     ) -> Result<(Pid, Channel)> {
         let (ours, theirs) = Channel::pair()?;
         let disowned = std::mem::take(&mut self.disowned);
-        let fds = descriptors.iter().map(|(_, fd)| fd).chain(disowned.values()).chain([&listener]);
+        let fds = descriptors.iter().map(|(_, fd)| fd).chain(disowned.values()).chain(&listener);
         let kept: Vec<RawFd> = fds.map(AsRawFd::as_raw_fd).chain([theirs.as_fd().as_raw_fd()]).collect();
         let Self { policy, host, gaps, .. } = &*self;
         let child = move || {
             let (policy, above) = (policy.clone(), init::Above::Host { listener });
             init::main(&theirs, init::Launch { policy, host, gaps, plan, job, descriptors, disowned, above })
         };
-        Ok((sys::process::fork(NAMESPACES, &kept, child).map_err(diagnose::namespaces)?, ours))
+        let namespaces = if plan.isolation == Isolation::Full { NAMESPACES } else { CloneFlags::empty() };
+        Ok((sys::process::fork(namespaces, &kept, child).map_err(diagnose::namespaces)?, ours))
     }
 }
 
-/// Makes those of our configuration directories that are missing and `exposed`. A mount needs a
+/// Makes those of our configuration and cache directories that are missing and `exposed`. A mount needs a
 /// target, and a command that could make one of them would choose the next run's policy.
-pub fn claim_config_directories(places: &Places, exposed: impl Fn(&RealPath) -> bool) -> Result<()> {
+pub fn claim_own_directories(places: &Places, exposed: impl Fn(&RealPath) -> bool) -> Result<()> {
     use std::io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem};
-    for directory in places.config_directories() {
+    for directory in [places.config_directories(), places.cache_directories()].concat() {
         let trace = places.tracer.trace(&RealPath::new("/"), directory);
         if trace.found.is_err() && exposed(&trace.real) {
-            match std::fs::create_dir_all(&trace.real) {
+            match store::make_private(&trace.real) {
                 // Then the command cannot make it either.
                 Err(cause) if matches!(cause.kind(), PermissionDenied | ReadOnlyFilesystem) => {}
                 other => other.cannot(format_args!("create {}", trace.real))?,

@@ -3,6 +3,7 @@
 //! Every path is opened once, without following any link, and mounted by descriptor. A link that is
 //! swapped in after the policy was resolved fails the launch and cannot redirect a mount.
 
+use std::cell::OnceCell;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
 
@@ -21,6 +22,7 @@ use crate::error::{Cannot, Result};
 use crate::plan::{Action, EMPTY_DIRECTORY, EMPTY_FILE, Rights, Step};
 use crate::policy::Access;
 use crate::policy::path::{PathMap, RealPath};
+use crate::sys::descriptor::path_of;
 use crate::sys::mount::{restrict_tree, seal};
 
 const NO_SUID: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NOSUID;
@@ -105,30 +107,39 @@ pub fn writable_proc() -> io::Result<OwnedFd> {
 
 /// Carries out a step that makes a file of ours below `root`.
 pub fn create(root: &OwnedFd, step: &Step) -> io::Result<()> {
-    let parent = open(root, &step.path.join(".."))?;
+    create_in(&open(root, &step.path.join(".."))?, step)
+}
+
+pub fn create_in(parent: &OwnedFd, step: &Step) -> io::Result<()> {
+    match try_create(parent, step) {
+        // In a cache, or on the way to a copied file. Whoever mounts on it follows no link.
+        Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+        other => other,
+    }
+}
+
+fn try_create(parent: &OwnedFd, step: &Step) -> io::Result<()> {
     let name = step.path.file_name().ok_or(io::ErrorKind::InvalidInput)?;
     // The modes and the date tell these from the command's own files, even after a crash.
     match &step.action {
-        Action::Directory { beside_work } => {
-            rustix::fs::mkdirat(
-                &parent,
-                name,
-                Mode::from_raw_mode(if *beside_work { 0o1755 } else { 0o755 }),
-            )?;
-        }
-        Action::ClosedDirectory => rustix::fs::mkdirat(&parent, name, Mode::empty())?,
-        Action::Link(target) => {
-            rustix::fs::symlinkat(target, &parent, name)?;
-            let epoch = Timespec { tv_sec: 0, tv_nsec: 0 };
-            let times = Timestamps { last_access: epoch, last_modification: epoch };
-            rustix::fs::utimensat(&parent, name, &times, AtFlags::SYMLINK_NOFOLLOW)?;
-        }
+        Action::Directory { mode } => rustix::fs::mkdirat(parent, name, Mode::from_raw_mode(*mode))?,
+        Action::Backstage => rustix::fs::mkdirat(parent, name, Mode::RWXU)?,
+        Action::Link(target) => rustix::fs::symlinkat(target, parent, name)?,
         Action::File(bytes) => {
             let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-            std::fs::File::from(rustix::fs::openat(&parent, name, flags, Mode::from_raw_mode(0o644))?)
+            std::fs::File::from(rustix::fs::openat(parent, name, flags, Mode::from_raw_mode(0o444))?)
                 .write_all(bytes)?;
         }
-        _ => rustix::fs::mknodat(&parent, name, FileType::RegularFile, Mode::empty(), 0)?,
+        _ => rustix::fs::mknodat(parent, name, FileType::RegularFile, Mode::empty(), 0)?,
+    }
+    if let Action::Link(_) | Action::File(_) = step.action {
+        let epoch = Timespec { tv_sec: 0, tv_nsec: 0 };
+        rustix::fs::utimensat(
+            parent,
+            name,
+            &Timestamps { last_access: epoch, last_modification: epoch },
+            AtFlags::SYMLINK_NOFOLLOW,
+        )?;
     }
     Ok(())
 }
@@ -136,6 +147,7 @@ pub fn create(root: &OwnedFd, step: &Step) -> io::Result<()> {
 /// A view that has been entered.
 pub struct View {
     pub root: OwnedFd,
+    backstage: OnceCell<OwnedFd>,
 }
 
 impl View {
@@ -150,10 +162,10 @@ impl View {
         // Mounted over `/`, it is in our namespace and yet in the way of no path below `outside`.
         let root = new_tmpfs("755")
             .and_then(|root| attach(&root, &outside).map(|()| root))
-            .map_err(diagnose::first_mount)?;
+            .map_err(|cause| diagnose::first_use("mount the sandbox's root", cause))?;
         rustix::process::fchdir(&root).cannot("enter the sandbox's root")?;
         ruleset.allow(root.as_fd(), Rights::List)?;
-        let view = Self { root };
+        let view = Self { root, backstage: OnceCell::new() };
         let mut builder = Builder::new(&view, &view.root, &outside, disowned);
         for step in steps {
             let made = builder.take(step)?;
@@ -173,6 +185,11 @@ impl View {
         Ok((view, listener))
     }
 
+    /// Opens something in init's own directory.
+    pub fn backstage(&self, name: &str) -> io::Result<OwnedFd> {
+        open(self.backstage.get().ok_or(io::ErrorKind::NotFound)?, &RealPath::new(name))
+    }
+
     /// Carries out a step that needs nothing from outside the view.
     pub fn guard(&self, action: &Action, target: &OwnedFd) -> io::Result<()> {
         let tree = match action {
@@ -183,7 +200,7 @@ impl View {
             Action::Protect => restricted_clone(target, READ_ONLY)?,
             _ => {
                 let cover = if file_type(target)?.is_dir() { EMPTY_DIRECTORY } else { EMPTY_FILE };
-                restricted_clone(&open(&self.root, &RealPath::new(cover))?, READ_ONLY)?
+                restricted_clone(&self.backstage(cover)?, READ_ONLY)?
             }
         };
         attach(&tree, target)
@@ -199,11 +216,12 @@ pub struct Builder<'a> {
     /// Mounts that become read-only once their mount points are made.
     to_seal: Vec<OwnedFd>,
     listener: Option<OwnedFd>,
+    files: usize,
 }
 
 impl<'a> Builder<'a> {
     pub fn new(view: &'a View, root: &'a OwnedFd, outside: &'a OwnedFd, disowned: PathMap<OwnedFd>) -> Self {
-        Self { view, root, outside, disowned, to_seal: Vec::new(), listener: None }
+        Self { view, root, outside, disowned, to_seal: Vec::new(), listener: None, files: 0 }
     }
 
     /// Returns the mount that the step made, if a rule can go on it.
@@ -218,12 +236,18 @@ impl<'a> Builder<'a> {
     fn try_take(&mut self, step: &Step) -> io::Result<Option<OwnedFd>> {
         let path = &step.path;
         let tree = match &step.action {
-            Action::Directory { .. }
-            | Action::ClosedDirectory
-            | Action::Placeholder
-            | Action::Link(_)
-            | Action::File(_) => {
+            Action::Directory { .. } | Action::Placeholder | Action::Link(_) | Action::File(_) => {
                 return create(self.root, step).map(|()| None);
+            }
+            Action::Allow => return Ok(None),
+            Action::Backstage => {
+                let directory = create(self.root, step).and_then(|()| open(self.root, path))?;
+                self.view.backstage.get_or_init(|| directory);
+                return Ok(None);
+            }
+            Action::Substitute(bytes) => self.file_of(bytes.clone())?,
+            Action::Socket => {
+                restricted_clone(&open_as(self.outside, path, FileType::Socket)?, PLAIN | READ_ONLY)?
             }
             Action::Listen => {
                 // A socket is bound by name alone, and we stand in the view's root.
@@ -234,14 +258,20 @@ impl<'a> Builder<'a> {
                 return self.view.guard(&step.action, &open(self.root, path)?).map(|()| None);
             }
             Action::Bind { from, access, directory } => {
-                let source = open(self.outside, from)?;
-                if file_type(&source)? != if *directory { FileType::Directory } else { FileType::RegularFile }
-                {
-                    return Err(io::Error::other("it was replaced by another kind of file"));
+                let source = open_as(
+                    self.outside,
+                    from,
+                    if *directory { FileType::Directory } else { FileType::RegularFile },
+                )?;
+                // The host has replaced a file that our parent has mounted, and the kernel mounts no
+                // file that has lost its name. The parent still sees the old text, so we do too.
+                if !directory && *access == Access::Read && fstat(&source)?.st_nlink == 0 {
+                    self.file_of(std::fs::read(path_of(&source))?)?
+                } else {
+                    let tree = clone_tree(&source)?;
+                    restrict(&tree, *access)?;
+                    tree
                 }
-                let tree = clone_tree(&source)?;
-                restrict(&tree, *access)?;
-                tree
             }
             Action::BindDisowned => self.disowned.remove(path).ok_or(io::ErrorKind::NotFound)?,
             // Read-only keeps the node's mode and owner. It does not stop writes to the device.
@@ -260,5 +290,25 @@ impl<'a> Builder<'a> {
         };
         attach(&tree, &open(self.root, path)?)?;
         Ok(Some(tree))
+    }
+
+    /// A read-only mount of a new file.
+    fn file_of(&mut self, bytes: Vec<u8>) -> io::Result<OwnedFd> {
+        self.files += 1;
+        let name = format!("file-{}", self.files);
+        create_in(
+            &self.view.backstage("")?,
+            &Step { path: RealPath::new(&name), action: Action::File(bytes), rule: None },
+        )?;
+        restricted_clone(&self.view.backstage(&name)?, PLAIN | READ_ONLY)
+    }
+}
+
+fn open_as(root: &OwnedFd, path: &RealPath, expected: FileType) -> io::Result<OwnedFd> {
+    let found = open(root, path)?;
+    if file_type(&found)? == expected {
+        Ok(found)
+    } else {
+        Err(io::Error::other("it was replaced by another kind of file"))
     }
 }

@@ -31,7 +31,7 @@ const X32: u32 = 0x4000_0000;
 #[rustfmt::skip]
 pub const DENIED: &[(&str, &[c_long])] = &[
     ("mounts", &[
-        SYS_mount, SYS_umount2, SYS_pivot_root, SYS_chroot, SYS_open_tree, SYS_move_mount, SYS_fsopen,
+        SYS_mount, SYS_umount2, SYS_pivot_root, SYS_open_tree, SYS_move_mount, SYS_fsopen,
         SYS_fsconfig, SYS_fsmount, SYS_fspick, SYS_mount_setattr, OPEN_TREE_ATTR, SYS_open_by_handle_at,
     ]),
     ("bpf", &[SYS_bpf]),
@@ -43,14 +43,20 @@ pub const DENIED: &[(&str, &[c_long])] = &[
     ("administration", &[
         SYS_syslog, SYS_reboot, SYS_swapon, SYS_swapoff, SYS_acct, SYS_quotactl, SYS_quotactl_fd, SYS_vhangup,
     ]),
-    ("joining namespaces", &[SYS_setns]),
+    
     #[cfg(target_arch = "x86_64")]
     ("hardware access", &[SYS_iopl, SYS_ioperm, SYS_modify_ldt]),
 ];
 
 const NEW_NAMESPACES: c_int =
     CLONE_NEWUSER | CLONE_NEWNS | CLONE_NEWPID | CLONE_NEWNET | CLONE_NEWIPC | CLONE_NEWUTS | CLONE_NEWCGROUP;
-const SOCKET_FAMILIES: [c_int; 4] = [AF_UNIX, AF_INET, AF_INET6, AF_NETLINK];
+/// What a program needs to use namespaces of its own.
+const WITHIN_NAMESPACES: [c_long; 2] = [SYS_setns, SYS_chroot];
+#[rustfmt::skip]
+const IPC: [c_long; 13] = [
+    SYS_shmget, SYS_shmat, SYS_shmctl, SYS_semget, SYS_semop, SYS_semtimedop, SYS_semctl,
+    SYS_msgget, SYS_msgsnd, SYS_msgrcv, SYS_msgctl, SYS_mq_open, SYS_mq_unlink,
+];
 /// Typing into a terminal, pasting into a console, taking the console, swapping the line discipline.
 const TERMINAL_INJECTION: [Ioctl; 4] = [TIOCSTI, TIOCLINUX, TIOCCONS, TIOCSETD];
 
@@ -64,10 +70,15 @@ const SET_MODE: &[(c_long, u8)] = &[
     #[cfg(target_arch = "x86_64")] (SYS_open, 2),
 ];
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Filter {
     /// For root, whose setuid file in a grant would be a way to root for every user of the host.
     pub forbid_set_id: bool,
+    pub allow_userns: bool,
+    // These three stand in for namespaces where there are none.
+    pub forbid_network: bool,
+    pub forbid_unix_sockets: bool,
+    pub forbid_ipc: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -84,9 +95,21 @@ type Rules = BTreeMap<c_long, Vec<SeccompRule>>;
 impl Filter {
     /// What the filter shuts off, in words.
     pub fn summary(self) -> Vec<&'static str> {
-        let others = ["new namespaces", "vsock and other rare sockets", "terminal injection", "foreign ABIs"];
-        let set_id = self.forbid_set_id.then_some("setuid and setgid modes");
-        DENIED.iter().map(|(name, _)| *name).chain(others).chain(set_id).collect()
+        let others = [
+            (true, "vsock and other rare sockets"),
+            (true, "terminal injection"),
+            (true, "foreign ABIs"),
+            (!self.allow_userns, "new namespaces"),
+            (self.forbid_set_id, "setuid and setgid modes"),
+            (self.forbid_network, "network sockets"),
+            (self.forbid_unix_sockets, "unix sockets but connected pairs"),
+            (self.forbid_ipc, "System V and POSIX IPC"),
+        ];
+        DENIED
+            .iter()
+            .map(|(name, _)| *name)
+            .chain(others.into_iter().filter_map(|(on, name)| on.then_some(name)))
+            .collect()
     }
 
     pub fn compile(self) -> Result<BpfProgram> {
@@ -118,18 +141,39 @@ impl Filter {
             bits.map(|bit| SeccompRule::new(vec![compare(index, SeccompCmpOp::MaskedEq(bit), bit)?]))
                 .collect()
         };
-        let other_family = SOCKET_FAMILIES.iter().map(|&family| compare(0, SeccompCmpOp::Ne, family as u64));
-        let other_family = vec![SeccompRule::new(other_family.collect::<Result<_, _>>()?)?];
+        // No family is AF_UNSPEC, but a rule needs a condition.
+        let other_than = |index, allowed: &[(c_int, bool)]| {
+            let allowed = allowed.iter().filter(|(_, on)| *on).map(|(value, _)| *value).chain([AF_UNSPEC]);
+            SeccompRule::new(
+                allowed
+                    .map(|value| compare(index, SeccompCmpOp::Ne, value as u64))
+                    .collect::<Result<_, _>>()?,
+            )
+        };
+        let network = !self.forbid_network;
+        let families = [
+            (AF_UNIX, !self.forbid_unix_sockets),
+            (AF_INET, network),
+            (AF_INET6, network),
+            (AF_NETLINK, network),
+        ];
+        let mut pairs = vec![other_than(0, &[(AF_UNIX, true)])?];
+        // One end of a datagram pair can still send to any socket by its name.
+        for kind in [SOCK_DGRAM, SOCK_RAW].into_iter().filter(|_| self.forbid_unix_sockets) {
+            pairs.push(SeccompRule::new(vec![compare(1, SeccompCmpOp::MaskedEq(0xf), kind as u64)?])?);
+        }
         let injection = TERMINAL_INJECTION
             .iter()
             .map(|&request| SeccompRule::new(vec![compare(1, SeccompCmpOp::Eq, request as _)?]));
         let mut rules = Rules::from([
-            (SYS_clone, any_bit(0, NEW_NAMESPACES as u32)?),
-            (SYS_unshare, any_bit(0, (NEW_NAMESPACES | CLONE_NEWTIME) as u32)?),
-            (SYS_socket, other_family.clone()),
-            (SYS_socketpair, other_family),
+            (SYS_socket, vec![other_than(0, &families)?]),
+            (SYS_socketpair, pairs),
             (SYS_ioctl, injection.collect::<Result<_, _>>()?),
         ]);
+        if !self.allow_userns {
+            rules.insert(SYS_clone, any_bit(0, NEW_NAMESPACES as u32)?);
+            rules.insert(SYS_unshare, any_bit(0, (NEW_NAMESPACES | CLONE_NEWTIME) as u32)?);
+        }
         for &(call, index) in SET_MODE.iter().filter(|_| self.forbid_set_id) {
             rules.insert(call, any_bit(index, S_ISUID | S_ISGID)?);
         }
@@ -140,7 +184,15 @@ impl Filter {
     fn ranges(self, rules: &Rules) -> Vec<(u32, Outcome)> {
         let mut outcomes = [Outcome::Allow; LAST_KNOWN as usize + 1];
         let mut set = |call: c_long, outcome| outcomes[call as usize] = outcome;
-        DENIED.iter().flat_map(|(_, calls)| *calls).for_each(|&call| set(call, Outcome::Fail(EPERM)));
+        let optional = WITHIN_NAMESPACES
+            .iter()
+            .filter(|_| !self.allow_userns)
+            .chain(IPC.iter().filter(|_| self.forbid_ipc));
+        DENIED
+            .iter()
+            .flat_map(|(_, calls)| *calls)
+            .chain(optional)
+            .for_each(|&call| set(call, Outcome::Fail(EPERM)));
         rules.keys().for_each(|&call| set(call, Outcome::Inspect));
         // A filter cannot read the structs that these take. ENOSYS makes callers use the older call.
         set(SYS_clone3, Outcome::Fail(ENOSYS));
@@ -190,7 +242,7 @@ mod tests {
 
     #[test]
     fn the_search_finds_the_range_of_every_number() {
-        let filter = Filter { forbid_set_id: true };
+        let filter = Filter { forbid_set_id: true, forbid_ipc: true, ..Filter::default() };
         let ranges = filter.ranges(&filter.rules().unwrap());
         let program = search(&ranges, 0);
         for number in (0..600).chain([X32 - 1, X32, X32 + 1, u32::MAX]) {

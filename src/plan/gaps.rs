@@ -2,7 +2,11 @@
 
 use super::Host;
 use crate::error::{Result, error};
-use crate::policy::{Gap, Network, Policy, Role, name_of};
+use crate::policy::{Gap, Isolation, Network, Policy, Role, name_of};
+
+/// Whoever asks for `--isolation landlock` accepts these.
+const OF_LANDLOCK_ALONE: [Gap; 4] =
+    [Gap::BaseGuards, Gap::SurvivingProcesses, Gap::HostMetadata, Gap::SubagentLimits];
 
 /// The gaps that the kernel leaves, whatever the policy.
 pub fn of_kernel(landlock_abi: u32) -> impl Iterator<Item = Gap> {
@@ -14,6 +18,11 @@ pub fn of_kernel(landlock_abi: u32) -> impl Iterator<Item = Gap> {
 pub fn of_run(policy: &Policy, host: &Host) -> Vec<Gap> {
     let matters = |gap: &Gap| *gap != Gap::AbstractSockets || policy.network.value == Network::Host;
     let mut gaps: Vec<_> = of_kernel(host.landlock_abi).filter(matters).collect();
+    if policy.isolation.value == Isolation::Landlock {
+        // The filter shuts off unix sockets where Landlock cannot.
+        gaps.retain(|gap| *gap == Gap::Truncate);
+        gaps.extend((host.landlock_abi < 6).then_some(Gap::HostSignals).into_iter().chain(OF_LANDLOCK_ALONE));
+    }
     let mut system =
         policy.grants.iter().filter(|(_, grant)| grant.role == Role::System).map(|(path, _)| path);
     let is_owned = |path: &crate::policy::path::RealPath| {
@@ -30,6 +39,7 @@ pub fn of_run(policy: &Policy, host: &Host) -> Vec<Gap> {
 
 /// What is open, and what would close it.
 pub fn describe(gap: Gap) -> (&'static str, &'static str) {
+    const FULL: &str = "use full isolation";
     match gap {
         Gap::AbstractSockets => {
             ("the host's abstract unix sockets can be reached", "use Linux 6.12 or later, or --net none")
@@ -46,6 +56,19 @@ pub fn describe(gap: Gap) -> (&'static str, &'static str) {
             "root can read root-only files in system directories other than /etc",
             "run as an ordinary user, or on a file system with id-mapped mounts",
         ),
+        Gap::HostSignals => {
+            ("the caller's other processes can be signalled", "use Linux 6.12 or later, or full isolation")
+        }
+        Gap::BaseGuards => (
+            "git's hooks and the rest of base's protect list are writable, and a change is only reported",
+            FULL,
+        ),
+        Gap::SurvivingProcesses => ("processes live on if the run's init is killed", FULL),
+        Gap::HostMetadata => (
+            "the host's processes and file names show, and the modes and times of the caller's files can be changed",
+            FULL,
+        ),
+        Gap::SubagentLimits => ("sub-agents are not queued, and nothing makes them keep to max_depth", FULL),
         Gap::DirectoryFd => (
             "a directory passed as a descriptor leads around hide and protect, and to the modes of any file",
             "--grant the directory instead",
@@ -53,8 +76,12 @@ pub fn describe(gap: Gap) -> (&'static str, &'static str) {
     }
 }
 
+pub fn is_accepted(policy: &Policy, gap: Gap) -> bool {
+    policy.accepted_gaps.contains(&gap) || OF_LANDLOCK_ALONE.contains(&gap)
+}
+
 pub fn require_accepted(policy: &Policy, gaps: &[Gap]) -> Result<()> {
-    let Some(gap) = gaps.iter().find(|gap| !policy.accepted_gaps.contains(gap)) else {
+    let Some(gap) = gaps.iter().find(|gap| !is_accepted(policy, **gap)) else {
         return Ok(());
     };
     let (name, (what, remedy)) = (name_of(gap), describe(*gap));

@@ -3,6 +3,7 @@
 
 pub mod filter;
 pub mod gaps;
+mod landlock_only;
 mod mounts;
 
 use std::collections::BTreeSet;
@@ -16,7 +17,7 @@ use crate::error::{Cannot, Result, error, reason};
 use crate::policy::path::RealPath;
 use crate::policy::places::Places;
 use crate::policy::profile::Origin;
-use crate::policy::{Access, Network, Policy, catalog};
+use crate::policy::{Access, Isolation, Network, Policy, catalog, environment};
 
 /// Landlock's first version forbids every rename between directories.
 const OLDEST_LANDLOCK: u32 = 2;
@@ -31,8 +32,8 @@ pub struct Host {
     pub disowned: BTreeSet<RealPath>,
     /// This program's file. None inside a sandbox, which has it in place already.
     pub program: Option<RealPath>,
-    /// The user's own profiles by file name, for sub-agents to use.
-    pub profiles: Vec<(OsString, Vec<u8>)>,
+    /// The user's own profiles, for sub-agents to use.
+    pub profiles: Vec<(RealPath, Vec<u8>)>,
 }
 
 impl Host {
@@ -40,7 +41,7 @@ impl Host {
         let program = std::env::current_exe().cannot("find this program in /proc")?;
         let read = |path: std::path::PathBuf| {
             let text = path.is_file().then(|| catalog::text(&Origin::File(path.clone())).ok())??;
-            Some((path.file_name()?.to_owned(), text.into_bytes()))
+            Some((RealPath::new(path), text.into_bytes()))
         };
         Ok(Self {
             landlock_abi: landlock_abi()?,
@@ -84,6 +85,8 @@ pub struct Plan {
     pub steps: Vec<Step>,
     /// Guarded paths that have nothing to mount on, because they do not exist.
     pub absent: Vec<RealPath>,
+    pub isolation: Isolation,
+    pub working_dir: RealPath,
     pub own_network: bool,
     pub filter: filter::Filter,
     pub landlock_abi: u32,
@@ -100,12 +103,17 @@ pub struct Step {
 
 #[derive(Clone, Debug)]
 pub enum Action {
-    /// `beside_work`: it leads to a writable grant, so what turns up in it may be somebody's work.
+    /// With the sticky bit if it leads to a writable grant, so that what turns up in it may be work.
     Directory {
-        beside_work: bool,
+        mode: u32,
     },
-    /// A directory that only init can enter.
-    ClosedDirectory,
+    /// The directory of [`STAGE`] and its kin. Init keeps hold of it, and a later step covers it.
+    Backstage,
+    /// A read-only file of ours, mounted over whatever is there.
+    Substitute(Vec<u8>),
+    /// Nothing but the step's rule, on a path of the host's.
+    Allow,
+    Socket,
     File(Vec<u8>),
     /// The socket on which those inside reach init.
     Listen,
@@ -156,12 +164,28 @@ pub type Inspect<'a> = &'a dyn Fn(&RealPath) -> io::Result<Stat>;
 impl Plan {
     /// `run_dir` holds the private home and `/tmp`.
     pub fn new(policy: &Policy, host: &Host, run_dir: &RealPath, inspect: Inspect<'_>) -> Result<Self> {
-        let (steps, absent) = mounts::lay_out(policy, host, run_dir, inspect)?;
+        let isolation = policy.isolation.value;
+        let (steps, absent) = match isolation {
+            Isolation::Full => mounts::lay_out(policy, host, run_dir, inspect)?,
+            Isolation::Landlock => (landlock_only::lay_out(policy, host, run_dir)?, Vec::new()),
+        };
+        let (own_network, is_shared) =
+            (policy.network.value != Network::Host, isolation == Isolation::Landlock);
+        let filter = filter::Filter {
+            forbid_set_id: host.uid == 0 || host.gid == 0,
+            allow_userns: policy.allow_userns.value,
+            forbid_network: is_shared && own_network,
+            forbid_unix_sockets: is_shared && host.landlock_abi < 9,
+            forbid_ipc: is_shared,
+        };
+        let working_dir = RealPath::new(environment::locate(policy, run_dir, &policy.working_dir.value));
         Ok(Self {
             steps,
             absent,
-            own_network: policy.network.value != Network::Host,
-            filter: filter::Filter { forbid_set_id: host.uid == 0 || host.gid == 0 },
+            isolation,
+            working_dir,
+            own_network,
+            filter,
             landlock_abi: host.landlock_abi,
         })
     }

@@ -12,20 +12,22 @@ use crate::policy::path::{RealPath, Tree};
 use crate::policy::places::{INSIDE, INSIDE_BIN, INSIDE_PROFILES, INSIDE_SOCKET, INSIDE_STATE};
 use crate::policy::{Access, Policy, Private, Role, Verdict};
 
-/// What hidden paths are covered with.
-pub const EMPTY_FILE: &str = "/dev/sandbox-run/init/empty-file";
-pub const EMPTY_DIRECTORY: &str = "/dev/sandbox-run/init/empty-directory";
+// These are in init's own directory, which lies under the mount at `INSIDE_STATE`. Even a command
+// with capabilities in a namespace of its own cannot get there.
 
-/// Where init works on a live grant, out of the command's sight.
-const BACKSTAGE: &str = "/dev/sandbox-run/init";
-pub const STAGE: &str = "/dev/sandbox-run/init/stage";
+/// What hidden paths are covered with.
+pub const EMPTY_FILE: &str = "empty-file";
+pub const EMPTY_DIRECTORY: &str = "empty-directory";
+/// Where a live grant gets its guards.
+pub const STAGE: &str = "stage";
 
 /// Directories with a Landlock rule, to be mounted above live grants.
-pub fn spare(index: usize) -> Option<RealPath> {
-    (index < 8).then(|| RealPath::new(format!("{BACKSTAGE}/spare-{index}")))
+pub fn spare(index: usize) -> Option<String> {
+    (index < 8).then(|| format!("spare-{index}"))
 }
 
-const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
+pub const DEVICES: [&str; 6] =
+    ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
 const DEVICE_LINKS: [(&str, &str); 5] = [
     ("/dev/fd", "/proc/self/fd"),
     ("/dev/stdin", "/proc/self/fd/0"),
@@ -73,7 +75,13 @@ pub fn lay_out(
     };
     layout.fixtures();
     let marks = policy.hidden.marks().keys().chain(policy.protected.marks().keys());
-    let paths: BTreeSet<&RealPath> = policy.grants.keys().chain(policy.links.keys()).chain(marks).collect();
+    let paths: BTreeSet<&RealPath> = policy
+        .grants
+        .keys()
+        .chain(policy.links.keys())
+        .chain(policy.substitutes.keys())
+        .chain(marks)
+        .collect();
     for path in paths {
         layout.place(path)?;
     }
@@ -84,8 +92,20 @@ fn is_directory(stat: &Stat) -> bool {
     FileType::from_raw_mode(stat.st_mode) == FileType::Directory
 }
 
-fn rights(access: Access) -> Option<Rights> {
-    Some(if access == Access::Write { Rights::Write } else { Rights::Read })
+pub fn rights_of(role: Role, access: Access) -> Rights {
+    match (role, access) {
+        (Role::Socket, _) => Rights::Connect,
+        (Role::Device, _) => Rights::Use,
+        (_, Access::Write) => Rights::Write,
+        (_, Access::Read) => Rights::Read,
+    }
+}
+
+/// Whether a file's own permissions keep the caller out, who can do nothing about them.
+pub fn is_closed_to_caller(host: &Host, path: &RealPath, stat: &Stat) -> bool {
+    use rustix::fs::{Access, access};
+    stat.st_uid != host.uid
+        && [Access::READ_OK, Access::EXEC_OK].iter().all(|&how| access(&**path, how).is_err())
 }
 
 impl Layout<'_> {
@@ -95,7 +115,7 @@ impl Layout<'_> {
 
     /// `/proc` and `/dev`, which are the same under every policy.
     fn fixtures(&mut self) {
-        const DIRECTORY: Action = Action::Directory { beside_work: false };
+        const DIRECTORY: Action = Action::Directory { mode: 0o755 };
         // Root owns the entries of /proc, and could change their modes for the whole host.
         let proc_access = if self.host.is_root() { Access::Read } else { Access::Write };
         self.push("/proc", DIRECTORY, None);
@@ -111,11 +131,14 @@ impl Layout<'_> {
         self.push("/dev/pts", DIRECTORY, None);
         self.push("/dev/pts", Action::Terminals, None);
         self.push(INSIDE, DIRECTORY, Some(Rights::Read));
-        self.push(BACKSTAGE, Action::ClosedDirectory, None);
-        self.push(EMPTY_FILE, Action::Placeholder, None);
-        self.push(EMPTY_DIRECTORY, Action::ClosedDirectory, None);
-        self.push(STAGE, DIRECTORY, None);
-        (0..).map_while(spare).for_each(|spare| self.push(spare, DIRECTORY, Some(Rights::Write)));
+        let backstage = RealPath::new(INSIDE_STATE);
+        self.push(&backstage, Action::Backstage, None);
+        self.push(backstage.join(EMPTY_FILE), Action::Placeholder, None);
+        self.push(backstage.join(EMPTY_DIRECTORY), Action::Directory { mode: 0 }, None);
+        self.push(backstage.join(STAGE), DIRECTORY, None);
+        (0..)
+            .map_while(spare)
+            .for_each(|spare| self.push(backstage.join(spare), DIRECTORY, Some(Rights::Write)));
 
         // What it takes to start a sub-agent.
         self.push(INSIDE_SOCKET, Action::Listen, Some(Rights::Connect));
@@ -130,11 +153,15 @@ impl Layout<'_> {
             // By its directory: the file itself cannot be mounted again once an upgrade has replaced it.
             None => self.push(INSIDE_BIN, bind(RealPath::new(INSIDE_BIN), Access::Read, true), None),
         }
-        self.push(INSIDE_STATE, DIRECTORY, None);
+
         self.push(INSIDE_STATE, bind(self.run_dir.join("sub"), Access::Write, true), Some(Rights::Write));
         self.push(INSIDE_PROFILES, DIRECTORY, None);
-        for (name, text) in &self.host.profiles {
-            self.push(Path::new(INSIDE_PROFILES).join(name), Action::File(text.clone()), None);
+        for (path, text) in &self.host.profiles {
+            self.push(
+                Path::new(INSIDE_PROFILES).join(path.file_name().unwrap_or_default()),
+                Action::File(text.clone()),
+                None,
+            );
         }
     }
 
@@ -168,17 +195,34 @@ impl Layout<'_> {
         let verdict = self.policy.verdict(path);
         match (verdict, ground) {
             (Verdict::Private(at), _) if at == path => self.private(path, ground),
+            (Verdict::Hidden(..), Ground::Ours | Ground::Covered) => Ok(()),
+            (Verdict::Hidden(..), _) => self.hide(path, &above, ground),
+            _ if let Some((text, _)) = self.policy.substitutes.get(path) => {
+                self.mount(
+                    path,
+                    false,
+                    Action::Substitute(text.clone()),
+                    Some(Rights::Read),
+                    Ground::Covered,
+                );
+                Ok(())
+            }
+            (Verdict::Granted(at, grant), _)
+                if matches!(grant.role, Role::Socket | Role::Device) && at == path =>
+            {
+                let action = if grant.role == Role::Socket { Action::Socket } else { Action::Device };
+                self.mount(path, false, action, Some(rights_of(grant.role, grant.access)), Ground::Covered);
+                Ok(())
+            }
             (Verdict::Outside | Verdict::Private(_), _) => {
-                let is_ours = !path.starts_with("/proc")
-                    && (!path.starts_with("/dev") || path.is_below("/dev/shm".as_ref()));
+                let is_ours =
+                    ["/proc", "/dev/pts", INSIDE].iter().all(|reserved| !path.starts_with(reserved));
                 if let Some(target) = self.policy.links.get(path).filter(|_| is_ours) {
                     self.approach(path);
                     self.push(path, Action::Link(target.clone()), None);
                 }
                 Ok(())
             }
-            (Verdict::Hidden(..), Ground::Ours | Ground::Covered) => Ok(()),
-            (Verdict::Hidden(..), _) => self.hide(path, &above, ground),
             (Verdict::Protected(..), _) => self.show(path, Access::Read, ground),
             (Verdict::Granted(_, grant), _) => self.show(path, grant.access, ground),
         }
@@ -194,10 +238,11 @@ impl Layout<'_> {
             let action = match ground {
                 Ground::Ours | Ground::Covered => {
                     let mut below = self.policy.grants.within(directory);
-                    Action::Directory {
-                        beside_work: below
-                            .any(|(_, grant)| grant.role == Role::Work && grant.access == Access::Write),
-                    }
+                    let is_beside_work =
+                        below.any(|(_, grant)| grant.role == Role::Work && grant.access == Access::Write);
+                    // gpg, for one, wants its directory to be the user's alone.
+                    let mode = if directory.starts_with(&self.policy.home) { 0o700 } else { 0o755 };
+                    Action::Directory { mode: if is_beside_work { mode | libc::S_ISVTX } else { mode } }
                 }
                 Ground::Host(Access::Write) => Action::Pin,
                 Ground::Host(Access::Read) | Ground::System => break,
@@ -219,7 +264,7 @@ impl Layout<'_> {
         if matches!(self.approach(path), Ground::Ours | Ground::Covered) {
             self.push(
                 path,
-                if directory { Action::Directory { beside_work: false } } else { Action::Placeholder },
+                if directory { Action::Directory { mode: 0o755 } } else { Action::Placeholder },
                 None,
             );
         }
@@ -231,13 +276,17 @@ impl Layout<'_> {
         if ground != Ground::Ours && self.find(path)?.is_none() {
             return Ok(());
         }
-        let own =
-            |name| Action::Bind { from: self.run_dir.join(name), access: Access::Write, directory: true };
-        let action = match self.policy.grants[path].role {
-            Role::Private(Private::Home) => own("home"),
-            Role::Private(Private::Tmp) => own("tmp"),
-            _ => Action::Scratch,
+        let from = match self.policy.grants[path].role {
+            Role::Private(Private::Home) => Some(self.run_dir.join("home")),
+            Role::Private(Private::Tmp) => Some(self.run_dir.join("tmp")),
+            Role::Private(Private::Cache) => self.policy.cache_of(path),
+            _ => None,
         };
+        let action = from.map_or(Action::Scratch, |from| Action::Bind {
+            from,
+            access: Access::Write,
+            directory: true,
+        });
         self.mount(path, true, action, Some(Rights::Write), Ground::Ours);
         Ok(())
     }
@@ -260,12 +309,11 @@ impl Layout<'_> {
 
     /// Whether a system file's own permissions keep the command out, which saves a mount.
     fn is_closed(&self, path: &RealPath, system_directory: &RealPath, stat: &Stat) -> bool {
-        use rustix::fs::{Access, access};
         if self.host.disowned.contains(system_directory) {
-            return stat.st_mode & 0o007 == 0;
+            stat.st_mode & 0o007 == 0
+        } else {
+            is_closed_to_caller(self.host, path, stat)
         }
-        stat.st_uid != self.host.uid
-            && [Access::READ_OK, Access::EXEC_OK].iter().all(|&how| access(&**path, how).is_err())
     }
 
     fn show(&mut self, path: &RealPath, access: Access, ground: Ground) -> Result<()> {
@@ -293,14 +341,20 @@ impl Layout<'_> {
         if ground == Ground::Host(Access::Write) {
             self.mount(path, directory, Action::Protect, None, Ground::Host(access));
         } else if self.host.disowned.contains(path) {
-            self.mount(path, directory, Action::BindDisowned, rights(access), Ground::System);
+            self.mount(
+                path,
+                directory,
+                Action::BindDisowned,
+                Some(rights_of(Role::Work, access)),
+                Ground::System,
+            );
         } else if FileType::from_raw_mode(stat.st_mode) != FileType::Symlink {
             let becomes = if role == Some(Role::System) { Ground::System } else { Ground::Host(access) };
             self.mount(
                 path,
                 directory,
                 Action::Bind { from: path.clone(), access, directory },
-                rights(access),
+                Some(rights_of(Role::Work, access)),
                 becomes,
             );
         }

@@ -19,7 +19,10 @@ macro_rules! built_in {
     ($($name:literal)*) => { &[$(($name, include_str!(concat!("../../profiles/", $name, ".toml")))),*] };
 }
 
-const BUILT_IN: &[(&str, &str)] = built_in!("base" "ci" "dev" "fleet" "git" "review" "toolchains");
+const BUILT_IN: &[(&str, &str)] = built_in!(
+    "aider" "asdf" "base" "caches" "ci" "claude" "codex" "conda" "dev" "fleet" "gemini" "git"
+    "go" "gpg-agent" "mise" "nix" "node" "opencode" "python" "review" "rust" "ssh-agent" "toolchains"
+);
 
 /// The places where profiles are looked for, best first.
 pub struct Catalog {

@@ -3,10 +3,13 @@
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 
+use std::path::{Path, PathBuf};
+
 use serde::{Deserialize, Serialize};
 
-use super::places::INSIDE_BIN;
-use super::{Policy, Source, Sourced, glob};
+use super::path::RealPath;
+use super::places::{INSIDE_BIN, LANDLOCK_BIN, LANDLOCK_RUN, LANDLOCK_SCRATCH};
+use super::{Isolation, Policy, Source, Sourced, Verdict, glob};
 
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
@@ -14,6 +17,9 @@ const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 pub struct Variables {
     pub inherit: Vec<Sourced<String>>,
     pub set: BTreeMap<String, Sourced<OsString>>,
+    /// Added at the end of `PATH`, so that nothing in them can stand in for a host program.
+    pub path: Vec<OsString>,
+    pub git_config_is_protected: bool,
 }
 
 impl Variables {
@@ -27,7 +33,7 @@ impl Variables {
 pub type Environment = BTreeMap<OsString, Sourced<OsString>>;
 
 /// The command's variables, taken from ours.
-pub fn build(policy: &Policy) -> Environment {
+pub fn build(policy: &Policy, run_dir: &RealPath) -> Environment {
     let mut env = Environment::new();
     crate::sys::environment::for_each(|name, value| {
         if let Some(source) = policy.variables.inherits(name) {
@@ -35,16 +41,48 @@ pub fn build(policy: &Policy) -> Environment {
         }
     });
     let ours = |value: &OsStr| Sourced { value: value.to_owned(), source: Source::rule("the sandbox") };
-    env.insert("HOME".into(), ours(policy.home.as_os_str()));
-    env.insert("TMPDIR".into(), ours("/var/tmp".as_ref()));
-    env.extend(policy.variables.set.iter().map(|(name, value)| (name.into(), value.clone())));
-    env.insert("PWD".into(), ours(policy.working_dir.value.as_os_str()));
+    let locate = |path: &OsStr| OsString::from(locate(policy, run_dir, path.as_ref()));
+    let (bin, scratch) = match policy.isolation.value {
+        Isolation::Full => (RealPath::new(INSIDE_BIN), RealPath::new("/var/tmp")),
+        Isolation::Landlock => {
+            env.insert(LANDLOCK_RUN.into(), ours(run_dir.as_os_str()));
+            (run_dir.join(LANDLOCK_BIN), run_dir.join(LANDLOCK_SCRATCH))
+        }
+    };
+    env.insert("HOME".into(), ours(&locate(policy.home.as_os_str())));
+    env.insert("TMPDIR".into(), ours(scratch.as_os_str()));
+    let set = policy.variables.set.iter();
+    env.extend(
+        set.map(|(name, set)| {
+            (name.into(), Sourced { value: locate(&set.value), source: set.source.clone() })
+        }),
+    );
+    env.insert("PWD".into(), ours(&locate(policy.working_dir.value.as_os_str())));
 
     let path = &mut env.entry("PATH".into()).or_insert_with(|| ours(DEFAULT_PATH.as_ref())).value;
-    if std::env::split_paths(path).next().is_none_or(|first| first.as_os_str() != INSIDE_BIN) {
-        *path = [INSIDE_BIN.as_ref(), path.as_os_str()].join(OsStr::new(":"));
+    let mut directories: Vec<OsString> = std::env::split_paths(path)
+        .map(Into::into)
+        .filter(|directory| directory != bin.as_os_str())
+        .collect();
+    directories.insert(0, bin.into());
+    for added in policy.variables.path.iter().map(|directory| locate(directory)) {
+        directories.extend((!directories.contains(&added)).then_some(added));
     }
+    *path = directories.join(OsStr::new(":"));
 
+    if policy.variables.git_config_is_protected {
+        // Without these git would have to write down an upstream before it could push a new branch.
+        let given = env
+            .get(OsStr::new("GIT_CONFIG_COUNT"))
+            .and_then(|count| count.value.to_str()?.parse::<u16>().ok());
+        for (index, (key, value)) in (u32::from(given.unwrap_or(0))..)
+            .zip([("push.default", "current"), ("branch.autoSetupMerge", "false")])
+        {
+            env.insert(format!("GIT_CONFIG_KEY_{index}").into(), ours(key.as_ref()));
+            env.insert(format!("GIT_CONFIG_VALUE_{index}").into(), ours(value.as_ref()));
+            env.insert("GIT_CONFIG_COUNT".into(), ours((index + 1).to_string().as_ref()));
+        }
+    }
     // git will not commit with an author alone, and a delegate often has no configuration file.
     for part in ["NAME", "EMAIL"] {
         if let Some(author) = env.get(OsStr::new(&format!("GIT_AUTHOR_{part}"))).cloned() {
@@ -52,4 +90,14 @@ pub fn build(policy: &Policy) -> Environment {
         }
     }
     env
+}
+
+/// Where the command finds `path`. With Landlock alone, its private home is not at the usual place.
+pub fn locate(policy: &Policy, run_dir: &RealPath, path: &Path) -> PathBuf {
+    match (policy.isolation.value, path.strip_prefix(&policy.home)) {
+        (Isolation::Landlock, Ok(rest)) if matches!(policy.verdict(path), Verdict::Private(_)) => {
+            run_dir.join("home").join(rest).to_path_buf()
+        }
+        _ => path.to_owned(),
+    }
 }

@@ -1,7 +1,7 @@
 //! `~`, `${VAR}` and `${VAR:-default}` in a profile's text.
 
 use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::OsStrExt;
+
 use std::path::Path;
 
 use crate::text::show;
@@ -46,7 +46,8 @@ pub fn expand(
             rest = after;
             continue;
         }
-        let (inner, after) = after.split_once('}').ok_or(Unexpanded::Malformed("`${` has no closing `}`"))?;
+        let (inner, after) =
+            split_at_closing_brace(after).ok_or(Unexpanded::Malformed("`${` has no closing `}`"))?;
         let (name, default) =
             inner.split_once(":-").map_or((inner, None), |(name, default)| (name, Some(default)));
         if name.is_empty() || !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_') {
@@ -59,7 +60,9 @@ pub fn expand(
                 out.push(value);
             }
             (None, Some(default)) => {
-                out.push(expand(OsStr::from_bytes(default.as_bytes()), home, lookup)?.text)
+                let default = expand(default.as_ref(), home, lookup)?;
+                from_variable |= default.from_variable;
+                out.push(default.text);
             }
             (None, None) => return Err(Unexpanded::Unset(name.to_owned())),
         }
@@ -67,6 +70,20 @@ pub fn expand(
     }
     out.push(rest);
     Ok(Expanded { text: out, from_variable })
+}
+
+/// None also if defaults are nested beyond reason.
+fn split_at_closing_brace(text: &str) -> Option<(&str, &str)> {
+    let mut open = 1;
+    for (at, c) in text.char_indices() {
+        open += i32::from(c == '{') - i32::from(c == '}');
+        match open {
+            0 => return Some((&text[..at], &text[at + 1..])),
+            9.. => break,
+            _ => {}
+        }
+    }
+    None
 }
 
 #[cfg(test)]
@@ -87,6 +104,7 @@ mod tests {
     fn values_are_inserted_once_and_defaults_may_start_at_home() {
         assert_eq!(run("${DIR}/x"), Ok(("/d/${DIR}/x".into(), true)));
         assert_eq!(run("${NONE:-~/.cargo}/bin"), Ok(("/h/.cargo/bin".into(), false)));
+        assert_eq!(run("${NONE:-${DIR}}"), Ok(("/d/${DIR}".into(), true)));
         assert_eq!(run("~x/$y/$${DIR}"), Ok(("~x/$y/${DIR}".into(), false)));
     }
 

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use rustix::fs::{FileType, Mode, OFlags};
 
-use super::path::RealPath;
+use super::path::{PathMap, RealPath};
 use super::trace::{Trace, Tracer};
 use crate::error::{Cannot, Result, error};
 
@@ -17,17 +17,27 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 
 #[derive(Default)]
 pub struct Checkout {
-    /// The checkout's own git directory, and those of its submodules and linked worktrees.
+    /// The repository's git directory, then those of its submodules and linked worktrees.
     pub git_dirs: Vec<RealPath>,
     /// The `.git` files and links that lead git to those directories.
     pub pointers: Vec<RealPath>,
+    /// The git directory of each submodule and linked worktree, with the `.git` that leads to it.
+    pub worktrees: Vec<(RealPath, RealPath)>,
+    /// What the repository's configuration takes hooks or further settings from.
+    pub also_trusted: Vec<RealPath>,
 }
 
 impl Checkout {
-    pub fn at(tracer: &Tracer, top: &RealPath) -> Result<Self> {
+    fn at(tracer: &Tracer, top: &RealPath) -> Result<Self> {
         let mut checkout = Self::default();
         let own = checkout.follow(tracer, top);
-        let mut pending = vec![own];
+        let repository = if own.join("..").ends_with("worktrees") && own != top.join(".git") {
+            own.join("../..")
+        } else {
+            own
+        };
+        checkout.note_trusted(tracer, top, &repository);
+        let mut pending = vec![repository];
         let mut budget = MAX_DIRECTORIES;
         while let Some(git_dir) = pending.pop() {
             let mut groups = vec![git_dir.join("modules"), git_dir.join("worktrees")];
@@ -53,6 +63,23 @@ impl Checkout {
         Ok(checkout)
     }
 
+    pub fn all(tracer: &Tracer, tops: &[RealPath]) -> Result<PathMap<Self>> {
+        tops.iter().map(|top| Ok((top.clone(), Self::at(tracer, top)?))).collect()
+    }
+
+    fn note_trusted(&mut self, tracer: &Tracer, top: &RealPath, git_dir: &RealPath) {
+        let Some(config) = read(tracer, &git_dir.join("config")).and_then(|text| parse_config(&text)) else {
+            return;
+        };
+        let hooks = config.string("core.hooksPath").map(|path| (top, path));
+        let includes = config.strings("include.path").into_iter().flatten().map(|path| (git_dir, path));
+        let routes = hooks
+            .into_iter()
+            .chain(includes)
+            .flat_map(|(start, path)| tracer.trace(start, OsStr::from_bytes(&path)).into_route());
+        self.also_trusted.extend(routes);
+    }
+
     /// The git directory that `top/.git` leads to.
     fn follow(&mut self, tracer: &Tracer, top: &RealPath) -> RealPath {
         let dot_git = self.note_links(tracer.trace(top, ".git"));
@@ -66,17 +93,20 @@ impl Checkout {
         }
     }
 
-    /// Finds the `.git` file in the directory where a submodule or worktree is checked out.
     fn follow_worktree(&mut self, tracer: &Tracer, git_dir: &RealPath) {
-        let submodule = || {
-            let worktree = parse_config(&read(tracer, &git_dir.join("config"))?)?.string("core.worktree")?;
-            Some(PathBuf::from(OsStr::from_bytes(&worktree)).join(".git"))
-        };
-        if let Some(pointer) = read_pointer(tracer, &git_dir.join("gitdir"), "").or_else(submodule) {
-            let pointer = self.note_links(tracer.trace(git_dir, pointer));
+        if let Some(pointer) = back_pointer(tracer, git_dir) {
+            let pointer = self.note_links(pointer);
             if matches!(pointer.found, Ok(FileType::RegularFile)) {
-                self.pointers.push(pointer.real);
+                self.pointers.push(pointer.real.clone());
             }
+            // In a sub-agent it may be the parent's stand-in, which is a link.
+            let named = pointer
+                .links
+                .last()
+                .map(|(link, _)| link)
+                .filter(|link| link.ends_with(".git"))
+                .unwrap_or(&pointer.real);
+            self.worktrees.extend(pointer.found.is_ok().then(|| (git_dir.clone(), named.clone())));
         }
     }
 
@@ -84,6 +114,31 @@ impl Checkout {
         self.pointers.extend(trace.links.iter().map(|(link, _)| link.clone()));
         trace
     }
+}
+
+/// The `.git` file in the directory where a submodule or worktree says that it is checked out.
+fn back_pointer(tracer: &Tracer, git_dir: &RealPath) -> Option<Trace> {
+    let submodule = || {
+        let worktree = parse_config(&read(tracer, &git_dir.join("config"))?)?.string("core.worktree")?;
+        Some(PathBuf::from(OsStr::from_bytes(&worktree)).join(".git"))
+    };
+    Some(tracer.trace(git_dir, read_pointer(tracer, &git_dir.join("gitdir"), "").or_else(submodule)?))
+}
+
+/// The repository outside `top` that its `.git` file leads to.
+///
+/// An agent can write that file, so it counts only if the other end, which the agent could not
+/// have written, names `top` in return.
+pub fn repository_of(tracer: &Tracer, top: &RealPath) -> Option<RealPath> {
+    let pointer = top.join(".git");
+    let git_dir = tracer.trace(top, read_pointer(tracer, &pointer, "gitdir: ")?).real;
+    let back =
+        back_pointer(tracer, &git_dir).filter(|back| back.real == pointer && !git_dir.starts_with(top))?;
+    let repository = if git_dir.join("..").ends_with("worktrees") { git_dir.join("../..") } else { git_dir };
+    let is_planted = back.links.iter().any(|(link, _)| link.starts_with(top));
+    let is_repository =
+        ["HEAD", "objects"].iter().all(|part| tracer.file_type(&repository.join(part)).is_ok());
+    (is_repository && !is_planted).then_some(repository)
 }
 
 /// A small regular file. It may be an agent's, so it must not make us wait.

@@ -51,13 +51,12 @@ pub struct Guards {
     pub alerts: PathMap<Source>,
 }
 
-/// Expands `entries` against the file system. `tops` are the directories to treat as checkouts.
-pub fn expand(tracer: &Tracer, entries: &[Entry], tops: &[RealPath]) -> Result<Guards> {
-    let checkouts: PathMap<Checkout> =
-        tops.iter().map(|top| Ok((top.clone(), Checkout::at(tracer, top)?))).collect::<Result<_>>()?;
+/// Expands `entries` against the file system.
+pub fn expand(tracer: &Tracer, entries: &[Entry], checkouts: &PathMap<Checkout>) -> Result<Guards> {
     let mut found: Vec<(&Entry, RealPath)> = Vec::new();
     for entry in entries {
-        let anchors = entry.anchor.as_ref().map_or(tops, std::slice::from_ref);
+        let anchors: Vec<_> =
+            entry.anchor.as_ref().map_or_else(|| checkouts.keys().collect(), |anchor| vec![anchor]);
         for anchor in anchors {
             found.extend(
                 paths_of(tracer, entry, anchor, checkouts.get(anchor))?.into_iter().map(|path| (entry, path)),
@@ -69,6 +68,9 @@ pub fn expand(tracer: &Tracer, entries: &[Entry], tops: &[RealPath]) -> Result<G
     found.sort_by_key(|(entry, path)| (entry.layer, path.as_os_str().len(), entry.guard.lifts()));
 
     let mut guards = Guards::default();
+    // Usually tracked, as `.githooks` is, so git must be able to replace them.
+    let trusted = checkouts.values().flat_map(|checkout| &checkout.also_trusted);
+    guards.alerts.extend(trusted.map(|path| (path.clone(), Source::rule("named in git's configuration"))));
     for (entry, path) in found {
         let source = entry.source.clone();
         match entry.guard {
@@ -96,7 +98,7 @@ fn paths_of(
                 traces.extend(glob::expand(tracer, git_dir, rest)?);
             }
             // Guarding a git directory is no use if git can be sent to another.
-            if entry.guard == Guard::Protect {
+            if matches!(entry.guard, Guard::Protect | Guard::Alert) {
                 paths.extend(checkout.pointers.iter().cloned());
             }
         }

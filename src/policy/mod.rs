@@ -43,6 +43,14 @@ pub struct Policy {
     pub grants: PathMap<Grant>,
     /// Links on the way to a grant, with their targets, so that its usual name works inside.
     pub links: PathMap<OsString>,
+    /// Read-only files of ours that stand in for the host's.
+    pub substitutes: PathMap<(Vec<u8>, Source)>,
+    /// Files of the private home that start as copies.
+    pub carried: PathMap<Carried>,
+    /// Where the project's caches and copies are kept.
+    pub project_store: Option<RealPath>,
+    /// Granted directories that the launch has yet to make.
+    pub to_make: Vec<RealPath>,
     pub hidden: Mask,
     pub protected: Mask,
     pub alerts: PathMap<Source>,
@@ -51,6 +59,8 @@ pub struct Policy {
     pub variables: Variables,
     pub network: Sourced<Network>,
     pub timeout: Option<Sourced<Duration>>,
+    pub isolation: Sourced<Isolation>,
+    pub allow_userns: Sourced<bool>,
     pub inherit_grants: Sourced<Inherit>,
     pub max_concurrent: Sourced<u32>,
     pub max_depth: Sourced<u32>,
@@ -60,6 +70,11 @@ pub struct Policy {
 }
 
 impl Policy {
+    /// The directory that holds the cache which is at `path` inside.
+    pub fn cache_of(&self, path: &RealPath) -> Option<RealPath> {
+        Some(self.project_store.as_ref()?.join("cache").join(path.strip_prefix(&self.home).unwrap_or(path)))
+    }
+
     /// What the command can do at `path`, and the entry that decides it.
     pub fn verdict(&self, path: &Path) -> Verdict<'_> {
         let Some((at, grant)) = self.grants.covering(path) else {
@@ -100,6 +115,14 @@ impl Verdict<'_> {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Carried {
+    pub seed: RealPath,
+    /// Otherwise changes are kept for the project.
+    pub is_written_back: bool,
+    pub source: Source,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Grant {
     pub access: Access,
     pub role: Role,
@@ -120,6 +143,8 @@ pub enum Role {
     /// The working directory and `paths.*`.
     Work,
     Home,
+    Socket,
+    Device,
     Private(Private),
 }
 
@@ -130,6 +155,8 @@ pub enum Private {
     Tmp,
     /// In memory, and never kept.
     Scratch,
+    /// Kept for the project.
+    Cache,
 }
 
 #[derive(
@@ -141,6 +168,13 @@ pub enum Network {
     None,
     /// The host's network.
     Host,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum Isolation {
+    Full,
+    Landlock,
 }
 
 /// How a sub-agent gets its parent's working directory and grants.
@@ -178,6 +212,16 @@ pub enum Gap {
     RootOnlyFiles,
     /// A directory that is passed as a descriptor leads around the mounts, so around hide and protect.
     DirectoryFd,
+    /// With Landlock alone, the caller's other processes can be signalled.
+    HostSignals,
+    /// With Landlock alone, what `base` protects is only watched.
+    BaseGuards,
+    /// With Landlock alone, a process can outlive the run.
+    SurvivingProcesses,
+    /// With Landlock alone, the host's processes and file names show, and the caller's files' modes can be changed.
+    HostMetadata,
+    /// With Landlock alone, sub-agents are not queued.
+    SubagentLimits,
 }
 
 /// Where an entry came from.

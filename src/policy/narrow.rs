@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use super::mask::Mask;
 use super::path::{PathMap, RealPath, Tree};
-use super::{Access, Grant, Policy, Role, Source, Sourced, Verdict, name_of};
+use super::{Access, Grant, Policy, Private, Role, Source, Sourced, Verdict, name_of};
 use crate::error::{Result, error};
 
 /// The policy of a sub-agent that asks `parent` for `request`.
@@ -16,6 +16,13 @@ pub fn child_of(parent: &Policy, mut request: Policy) -> Result<Policy> {
             parent.depth + 1
         )
         .remedy("raise subagents.max_depth in the profile of the top-level run"));
+    }
+    if request.isolation.value != parent.isolation.value {
+        return Err(error!(
+            "{}: a sub-agent has its parent's isolation, which is {}",
+            request.isolation.source,
+            name_of(&parent.isolation.value)
+        ));
     }
     request.depth = parent.depth + 1;
     inherit(parent, &mut request);
@@ -39,6 +46,9 @@ fn inherit(parent: &Policy, child: &mut Policy) {
 /// The intersection of `request` and `bound`. What a profile loses is noted in `skipped`; what a
 /// flag would lose is an error.
 pub fn narrow(bound: &Policy, mut request: Policy) -> Result<Policy> {
+    if request.project_store.take_if(|store| bound.reach(store) != Some(Access::Write)).is_some() {
+        request.grants.retain(|_, grant| grant.role != Role::Private(Private::Cache));
+    }
     request.grants = narrow_grants(bound, &mut request)?;
     for (own, bounds, verb) in [
         (request.hidden.clone(), &bound.hidden, "hides"),
@@ -60,6 +70,8 @@ pub fn narrow(bound: &Policy, mut request: Policy) -> Result<Policy> {
     }
 
     request.network = lesser(&mut request, |policy| &policy.network, bound, "the network", name_of)?;
+    request.allow_userns =
+        lesser(&mut request, |policy| &policy.allow_userns, bound, "allow_userns", bool::to_string)?;
     request.max_concurrent =
         lesser(&mut request, |policy| &policy.max_concurrent, bound, "max_concurrent", u32::to_string)?;
     request.max_depth = lesser(&mut request, |policy| &policy.max_depth, bound, "max_depth", u32::to_string)?;
@@ -83,6 +95,17 @@ fn narrow_grants(bound: &Policy, request: &mut Policy) -> Result<PathMap<Grant>>
             grants.insert(path.clone(), grant.clone());
             continue;
         }
+        // A grant of its directory does not open a socket or a device, so that vouches for neither.
+        if matches!(grant.role, Role::Socket | Role::Device) {
+            let is_parents_own =
+                grant.role == Role::Socket && matches!(bound.verdict(path), Verdict::Private(_));
+            if is_parents_own || bound.grants.get(path).is_some_and(|held| held.role == grant.role) {
+                grants.insert(path.clone(), Grant { access: Access::Read, ..grant.clone() });
+            } else {
+                request.cut(path, "the parent does not hold it", &grant.source)?;
+            }
+            continue;
+        }
         match bound.reach(path) {
             Some(held) if held >= grant.access => {}
             _ if grant.source == Source::parent() => {}
@@ -94,9 +117,11 @@ fn narrow_grants(bound: &Policy, request: &mut Policy) -> Result<PathMap<Grant>>
         }
     }
     // Where the bound changes inside a grant, so does the intersection.
-    for (path, held) in &bound.grants {
-        if let Some((_, grant)) =
-            asked.covering(path).filter(|(_, grant)| !matches!(grant.role, Role::Private(_)))
+    let is_tree = |grant: &Grant| !matches!(grant.role, Role::Socket | Role::Device);
+    for (path, held) in bound.grants.iter().filter(|(_, held)| is_tree(held)) {
+        if let Some((_, grant)) = asked
+            .covering(path)
+            .filter(|(_, grant)| is_tree(grant) && !matches!(grant.role, Role::Private(_)))
         {
             let access = grant.access.min(held.access);
             if grants
@@ -140,7 +165,7 @@ fn lesser<T: Copy + Ord, D: Display>(
 
 impl Policy {
     /// The most that the command can hand on at `path`, its own directories included.
-    fn reach(&self, path: &RealPath) -> Option<Access> {
+    pub(super) fn reach(&self, path: &RealPath) -> Option<Access> {
         match self.verdict(path) {
             Verdict::Private(_) => Some(Access::Write),
             verdict => verdict.access(),

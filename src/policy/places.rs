@@ -18,6 +18,14 @@ pub const INSIDE_PROFILES: &str = "/dev/sandbox-run/profiles";
 /// The store for the runs of sub-agents.
 pub const INSIDE_STATE: &str = "/dev/sandbox-run/state";
 
+/// With Landlock alone there is no view to put those in. This variable names the run's directory,
+/// and the paths after it are relative to that.
+pub const LANDLOCK_RUN: &str = "SANDBOX_RUN_DIR";
+pub const LANDLOCK_BIN: &str = "tmp/.sandbox-run/bin";
+pub const LANDLOCK_POLICY: &str = "tmp/.sandbox-run/policy";
+pub const LANDLOCK_HOME_LINK: &str = "tmp/.sandbox-run/home";
+pub const LANDLOCK_SCRATCH: &str = "tmp/.scratch";
+
 const SYSTEM_CONFIG: &str = "/etc/sandbox-run";
 
 /// Relative to home. A grant that names one shows it, and a wider grant does not.
@@ -86,21 +94,26 @@ const SYSTEM_PARENTS: &[&str] = &[
 pub struct Places {
     pub tracer: Tracer,
     pub home: Trace,
-    /// We are in a sandbox ourselves.
+    /// We are in a full sandbox ourselves.
     pub inside: bool,
+    /// We are in one with Landlock alone, and this is its directory.
+    pub landlock_run: Option<RealPath>,
 }
 
 impl Places {
     pub fn find() -> Self {
         let tracer = Tracer::default();
-        let home = env::home_dir()
-            .filter(|home| home.is_absolute())
-            .map(|home| tracer.trace(&RealPath::new("/"), home));
+        let landlock_run = env::var_os(LANDLOCK_RUN).filter(|path| !path.is_empty()).map(RealPath::new);
+        let home = landlock_run
+            .as_ref()
+            .and_then(|run| std::fs::read_link(run.join(LANDLOCK_HOME_LINK)).ok())
+            .or_else(env::home_dir);
+        let home = home.filter(|home| home.is_absolute()).map(|home| tracer.trace(&RealPath::new("/"), home));
         // A container gives `/` to a user that it does not know, and that cannot be made private.
         let home = home
             .filter(|home| home.real.parent().is_some())
             .unwrap_or_else(|| tracer.trace(&RealPath::new("/"), "/home/sandbox"));
-        Self { tracer, home, inside: Path::new(INSIDE_SOCKET).exists() }
+        Self { tracer, home, inside: Path::new(INSIDE_SOCKET).exists(), landlock_run }
     }
 
     /// The directory that an XDG variable names, then the one that holds without it. Another run
@@ -135,6 +148,11 @@ impl Places {
         let mut directories = self.xdg("XDG_STATE_HOME", ".local/state");
         directories.push(format!("/tmp/sandbox-run-{}", rustix::process::geteuid().as_raw()).into());
         directories
+    }
+
+    /// Where projects' caches and copies are kept, best first.
+    pub fn cache_directories(&self) -> Vec<PathBuf> {
+        self.xdg("XDG_CACHE_HOME", ".cache")
     }
 
     pub fn key_stores(&self) -> Vec<RealPath> {
@@ -174,4 +192,15 @@ impl Places {
             (None, super::Access::Write) => format!("--grant {}", quote(path)),
         }
     }
+}
+
+/// Whether `path` is, or would be made in, a directory that is the caller's or everybody's. After
+/// `sudo` the home may be somebody else's, who must not be left with root's directories.
+pub fn is_ours_to_make(path: &Path) -> bool {
+    use rustix::fs::{Access, access, stat};
+    let existing = path.ancestors().find_map(|above| Some((above, stat(above).ok()?)));
+    existing.is_some_and(|(above, stat)| {
+        (stat.st_uid == rustix::process::geteuid().as_raw() || stat.st_mode & 0o002 != 0)
+            && access(above, Access::WRITE_OK).is_ok()
+    })
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{Access, Gap, Inherit, Network, Source};
+use super::{Access, Gap, Inherit, Isolation, Network, Source};
 use crate::error::{Result, error};
 use crate::text::{nearest, show};
 
@@ -29,6 +29,14 @@ pub struct Profile {
     pub working_dir_roots: Vec<Text>,
     /// How a sub-agent under this profile gets its parent's working directory and grants.
     pub inherit_grants: Option<Inherit>,
+    /// `landlock` is the weaker mode for hosts without user namespaces.
+    pub isolation: Option<Isolation>,
+    /// Lets the command make user namespaces of its own. It can never mount.
+    pub allow_userns: Option<bool>,
+    /// Shows the user's git settings and the files that they include, without credentials.
+    pub git_config: Option<bool>,
+    /// A profile to add when the command has this file name. An empty one adds none.
+    pub commands: BTreeMap<String, Text>,
     /// What may go unenforced.
     pub accept_gaps: Vec<Gap>,
     pub paths: Paths,
@@ -57,6 +65,10 @@ pub struct Paths {
     pub unprotect: Vec<Text>,
     /// Writable, but a change is reported. Globs are allowed.
     pub alert: Vec<Text>,
+    /// Unix sockets to connect to.
+    pub sockets: Vec<Text>,
+    /// Device nodes to read and write.
+    pub devices: Vec<Text>,
 }
 
 /// Paths relative to the home directory, which is otherwise private and empty.
@@ -64,7 +76,14 @@ pub struct Paths {
 #[serde(default, deny_unknown_fields)]
 pub struct Home {
     pub read: Vec<Text>,
+    /// A file is copied in and written back. An entry that ends in `/` is made if it is missing.
     pub write: Vec<Text>,
+    /// Writable directories that are kept between runs of one project, apart from the host's.
+    pub cache: Vec<Text>,
+    /// Files that are seeded from the host, then kept for the project and never written back.
+    pub copy: Vec<Text>,
+    /// Names in the home, each for the first of its files or sockets that exists.
+    pub links: BTreeMap<Text, Vec<Text>>,
 }
 
 /// The command's variables. All others are dropped.
@@ -75,6 +94,8 @@ pub struct Env {
     pub inherit: Vec<Name>,
     /// Values to set. They expand `~` and `${VAR}`.
     pub set: BTreeMap<Name, Text>,
+    /// Directories to add at the end of `PATH`.
+    pub path: Vec<Text>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
@@ -141,14 +162,21 @@ lists! {
     PathsProtect "paths.protect" paths.protect;
     PathsUnprotect "paths.unprotect" paths.unprotect;
     PathsAlert "paths.alert" paths.alert;
+    PathsSockets "paths.sockets" paths.sockets;
+    PathsDevices "paths.devices" paths.devices;
     HomeRead "home.read" home.read;
     HomeWrite "home.write" home.write;
+    HomeCache "home.cache" home.cache;
+    HomeCopy "home.copy" home.copy;
+    HomeLinks "home.links" home.links;
+    Commands "commands" commands;
+    EnvPath "env.path" env.path;
     EnvInherit "env.inherit" env.inherit;
     EnvSet "env.set" env.set;
 }
 
 /// Bytes that the kernel can take: from a profile they are UTF-8, from a flag they need not be.
-#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
 #[schemars(with = "String", inline, description = "")]
 pub struct Text(pub OsString);
@@ -251,4 +279,16 @@ impl Layer {
     pub fn is_base(&self) -> bool {
         self.origin == Origin::BuiltIn("base")
     }
+}
+
+/// The profile that `layers` add for a command with this file name.
+pub fn for_command(layers: &[Layer], command: &str) -> Option<OsString> {
+    let last_reset = layers
+        .iter()
+        .rposition(|layer| layer.profile.reset.iter().any(|list| matches!(list, List::Commands)));
+    let name = layers[last_reset.unwrap_or(0)..]
+        .iter()
+        .rev()
+        .find_map(|layer| layer.profile.commands.get(command))?;
+    (!name.0.is_empty()).then(|| name.0.clone())
 }

@@ -6,6 +6,8 @@ use super::path::{RealPath, Tree};
 use super::{Policy, Role, Source};
 use crate::error::{Cannot, Result};
 
+pub const REASON: &str = "only root may read it";
+
 /// Hides everything below `top` that other users cannot read, unless the policy names it.
 pub fn hide_below(policy: &mut Policy, top: RealPath) -> Result<()> {
     let mut pending = vec![top];
@@ -26,7 +28,7 @@ pub fn hide_below(policy: &mut Policy, top: RealPath) -> Result<()> {
                     .within(&path)
                     .map(|(path, grant)| (path.clone(), grant.source.clone()))
                     .collect();
-                policy.hidden.set(path, true, Source::rule("only root may read it"));
+                policy.hidden.set(path, true, Source::rule(REASON));
                 named.into_iter().for_each(|(path, source)| policy.hidden.set(path, false, source));
             }
         }

@@ -4,6 +4,7 @@
 //! store of its sub-agents. It is locked for as long as its supervisor lives, which is all that
 //! makes a name taken. When the run ends it is removed, or moved to `kept/` if it holds work.
 
+mod carry;
 mod leftovers;
 
 use std::fs::DirBuilder;
@@ -15,10 +16,11 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, FlockOperation, Mode, flock, mkdirat};
 use rustix::io::Errno;
 
+pub use self::carry::Carried;
 use self::leftovers::{names_in, open_directory};
 use crate::error::{Cannot, Result, error};
 use crate::policy::path::RealPath;
-use crate::policy::places::{INSIDE_STATE, Places};
+use crate::policy::places::{INSIDE_STATE, Places, is_ours_to_make};
 use crate::text::show;
 
 pub struct Store {
@@ -31,6 +33,9 @@ impl Store {
     pub fn open(places: &Places) -> Result<Self> {
         if places.inside {
             return Self::open_at(places, INSIDE_STATE.as_ref());
+        }
+        if let Some(run_dir) = &places.landlock_run {
+            return Self::open_at(places, &run_dir.join("sub"));
         }
         let directories = places.state_directories();
         let (fallback, preferred) = directories.split_last().expect("there is always a fallback");
@@ -47,18 +52,12 @@ impl Store {
 
     fn open_at(places: &Places, path: &Path) -> Result<Self> {
         let uid = rustix::process::geteuid().as_raw();
-        let existing = path.ancestors().find_map(|above| rustix::fs::stat(above).ok());
-        // After `sudo` the home may be somebody else's, who must not be left with root's directories.
-        if existing.is_some_and(|stat| stat.st_uid != uid && stat.st_mode & 0o002 == 0) {
-            return Err(error!("cannot keep state in {}: it belongs to another user", show(path)));
-        }
         let runs = path.join("runs");
         if !runs.is_dir() {
-            DirBuilder::new()
-                .recursive(true)
-                .mode(0o700)
-                .create(&runs)
-                .cannot(format_args!("create {}", show(&runs)))?;
+            if !is_ours_to_make(path) {
+                return Err(error!("cannot keep state in {}: it is not this user's to write", show(path)));
+            }
+            make_private(&runs).cannot(format_args!("create {}", show(&runs)))?;
         }
         let is_ours = |stat: rustix::fs::Stat| stat.st_uid == uid;
         let real = places.tracer.trace(&RealPath::new("/"), path).real;
@@ -138,7 +137,7 @@ impl Store {
         }
         let kept = self.path.join("kept");
         let keep = || -> io::Result<RealPath> {
-            DirBuilder::new().recursive(true).mode(0o700).create(&kept)?;
+            make_private(&kept)?;
             let place = Some(kept.join(&run.name)).filter(|place| place.symlink_metadata().is_err());
             let place = place.unwrap_or_else(|| kept.join(format!("{}-{}", run.name, random_name())));
             // Renaming a directory never replaces one that holds anything.
@@ -156,6 +155,11 @@ impl Store {
             self.finish(run).iter().flatten().for_each(Kept::report_killed);
         }
     }
+}
+
+/// Makes a directory and those above it, for the user alone.
+pub fn make_private(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
 pub fn is_run_name(name: &str) -> bool {

@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::{BorrowedFd, RawFd};
 
 use nix::sched::CloneFlags;
-use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+use rustix::process::{Pid, WaitOptions, waitpid};
 
 use super::{check, descriptor};
 
@@ -98,10 +98,4 @@ pub fn with_user_namespace<T>(visit: impl FnOnce(Pid) -> T) -> io::Result<T> {
     let visited = visit(pid);
     waitpid(Some(pid), WaitOptions::empty())?;
     Ok(visited)
-}
-
-/// Ends a child and collects it.
-pub fn kill_and_reap(child: Pid) {
-    let _ = kill_process(child, Signal::KILL);
-    let _ = waitpid(Some(child), WaitOptions::empty());
 }

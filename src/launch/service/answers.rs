@@ -109,23 +109,26 @@ impl Service<'_> {
         let [parcel, tree] = <[_; 2]>::try_from(fds).map_err(|_| error!("the request is malformed"))?;
         let mut addition: Addition = channel::unpack(&parcel).cannot("read the request")?;
         let sandbox = &mut self.sandbox;
+        let view = sandbox
+            .view
+            .as_ref()
+            .ok_or_else(|| error!("with --isolation landlock, the rules of a run are fixed at its start"))?;
         if sandbox.policy.depth > 0 {
             let Some(most) = sandbox.policy.inherit_grants.value.access() else { return Ok(None) };
             addition.access = addition.access.min(most);
         }
         let Graft { policy, plan } =
-            self.grafter.graft(&sandbox.view, &sandbox.policy, sandbox.host, &mut addition, &tree)?;
+            self.grafter.graft(view, &sandbox.policy, sandbox.host, &mut addition, &tree)?;
         let access = policy.verdict(&addition.path).access();
         sandbox.policy = policy;
-        sandbox.watch.add(&plan, &sandbox.view);
+        sandbox.watch.add(&plan, view);
+        // A child gets the directory as it stands in our view, with our guards on it.
+        let placed = view::open(&view.root, &addition.path).cannot("pass it on to sub-agents")?;
         let absent = plan.absent.iter().filter(|path| path.starts_with(&addition.path));
         absent.for_each(|path| self.tell(&Event::Absent(path.clone())));
         let alerts = addition.guards.alerts.keys().filter(|_| access == Some(Access::Write));
         alerts.for_each(|path| self.tell(&Event::Alert(path.clone())));
 
-        // A child gets the directory as it stands in our view, with our guards on it.
-        let placed =
-            view::open(&self.sandbox.view.root, &addition.path).cannot("pass it on to sub-agents")?;
         let parcel = || Ok(vec![channel::pack(&addition)?, view::clone_tree(&placed)?]);
         self.children
             .pass_on(&Call::Grant(route.clone()), caller, parcel)

@@ -15,7 +15,7 @@ use super::graft::Grafter;
 use super::init::Above;
 use super::view::View;
 use super::watch::Watch;
-use super::{Job, wait_for};
+use super::{Job, tree, wait_for};
 use crate::plan::{Host, Plan};
 use crate::policy::{Gap, Policy};
 use crate::sys::signal;
@@ -30,7 +30,8 @@ pub struct Setup<'a> {
     pub host: &'a Host,
     pub gaps: &'a [Gap],
     pub job: &'a Job,
-    pub view: View,
+    /// None with Landlock alone.
+    pub view: Option<View>,
     pub watch: Watch,
     pub signals: signal::Queue,
     pub command: Pid,
@@ -58,7 +59,7 @@ impl<'a> Service<'a> {
         listener.into_iter().for_each(|listener| door.open(listener, Side::Inside));
         let (parent, proc) = match above {
             Above::Host { listener } => {
-                door.open(listener, Side::Above);
+                listener.into_iter().for_each(|listener| door.open(listener, Side::Above));
                 (None, None)
             }
             Above::Parent { init, proc } => (Some(init), Some(proc)),
@@ -101,7 +102,7 @@ impl<'a> Service<'a> {
                 Incoming::Nothing => {}
                 Incoming::Closed => return None,
             }
-            match self.sandbox.watch.attend(&self.sandbox.view) {
+            match self.sandbox.view.as_ref().map_or(Ok(Vec::new()), |view| self.sandbox.watch.attend(view)) {
                 Ok(events) => events.iter().for_each(|event| self.tell(event)),
                 Err(error) => return Some(Event::Lost(error)),
             }
@@ -110,7 +111,7 @@ impl<'a> Service<'a> {
             self.children.admit(&Ancestry { policy, host, gaps });
             if self.deadline.take_if(|deadline| *deadline <= Instant::now()).is_some() {
                 if self.ending {
-                    let _ = signal::send(-1, libc::SIGKILL);
+                    tree::signal_all(libc::SIGKILL);
                 } else {
                     self.tell(&Event::TimedOut);
                     self.ask_tree_to_end();
@@ -170,8 +171,8 @@ impl<'a> Service<'a> {
     fn ask_tree_to_end(&mut self) {
         if !self.ending {
             (self.ending, self.deadline) = (true, Some(Instant::now() + GRACE));
-            let _ = signal::send(-1, libc::SIGTERM);
-            let _ = signal::send(-1, libc::SIGCONT);
+            tree::signal_all(libc::SIGTERM);
+            tree::signal_all(libc::SIGCONT);
         }
     }
 }

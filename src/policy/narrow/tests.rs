@@ -5,7 +5,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 
 use super::*;
-use crate::policy::{Gap, Inherit, Network, Private};
+use crate::policy::{Gap, Inherit, Isolation, Network};
 
 /// Every path of up to three parts over a small alphabet, so that entries often meet.
 fn universe() -> Vec<RealPath> {
@@ -41,7 +41,7 @@ prop_compose! {
         network in select(vec![Network::None, Network::Host]),
         inherit in select(vec![Inherit::None, Inherit::Read, Inherit::Write]),
         timeout in prop::option::of(1..4u64),
-        (max_concurrent, max_depth) in (1..4u32, 1..4u32),
+        (max_concurrent, max_depth, allow_userns) in (1..4u32, 1..4u32, any::<bool>()),
         gaps in vec(select(vec![Gap::Truncate, Gap::DirectoryFd]), 0..3),
     ) -> Policy {
         let grant = |(path, access, role)| {
@@ -55,6 +55,10 @@ prop_compose! {
             working_dir: sourced(RealPath::new("/")),
             grants: grants.into_iter().map(grant).collect(),
             links: PathMap::new(),
+            substitutes: PathMap::new(),
+            carried: PathMap::new(),
+            project_store: None,
+            to_make: Vec::new(),
             hidden,
             protected,
             alerts: PathMap::new(),
@@ -62,6 +66,8 @@ prop_compose! {
             variables: Default::default(),
             network: sourced(network),
             timeout: timeout.map(|seconds| sourced(Duration::from_secs(seconds))),
+            isolation: sourced(Isolation::Full),
+            allow_userns: sourced(allow_userns),
             inherit_grants: sourced(inherit),
             max_concurrent: sourced(max_concurrent),
             max_depth: sourced(max_depth),
@@ -83,6 +89,7 @@ proptest! {
             prop_assert!(parent.protected.holds(&path).is_none() || child.protected.holds(&path).is_some());
         }
         prop_assert!(child.network.value <= parent.network.value);
+        prop_assert!(child.allow_userns.value <= parent.allow_userns.value);
         prop_assert!(child.max_concurrent.value <= parent.max_concurrent.value);
         prop_assert!(child.depth <= parent.max_depth.value && child.max_depth.value <= parent.max_depth.value);
         prop_assert!(child.accepted_gaps.is_subset(&parent.accepted_gaps));

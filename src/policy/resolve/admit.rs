@@ -8,6 +8,7 @@ use rustix::fs::FileType;
 use super::Resolver;
 use crate::error::{Cannot, Result, error, reason};
 use crate::policy::path::{PathMap, RealPath, Tree};
+use crate::policy::places::{INSIDE, is_ours_to_make};
 use crate::policy::trace::Trace;
 use crate::policy::{Access, Grant, Private, Role, Skipped, Source};
 use crate::text::{quote, show};
@@ -15,6 +16,8 @@ use crate::text::{quote, show};
 /// A path that some layer asks for.
 pub struct Wish {
     pub written: OsString,
+    /// With `~` and variables expanded.
+    pub path: std::path::PathBuf,
     pub trace: Trace,
     pub grant: Grant,
     pub from_variable: bool,
@@ -32,6 +35,21 @@ pub fn unfit(path: &RealPath, found: FileType, access: Access) -> Option<&'stati
         Some("it is neither a directory nor a regular file")
     } else {
         None
+    }
+}
+
+fn unfit_as(role: Role, path: &RealPath, found: FileType, access: Access) -> Option<&'static str> {
+    let is_device = matches!(found, FileType::CharacterDevice | FileType::BlockDevice);
+    match role {
+        Role::Socket if path.starts_with(INSIDE) => Some("it is the sandbox's own"),
+        Role::Socket => (found != FileType::Socket).then_some("it is not a socket"),
+        Role::Device if path.starts_with("/dev/pts") || path.ends_with("ptmx") => {
+            Some("the sandbox has its own terminals")
+        }
+        Role::Device => (!is_device).then_some("it is not a device"),
+        _ if found == FileType::Socket => Some("it is a socket, which takes --socket (paths.sockets)"),
+        _ if is_device => Some("it is a device, which takes --device (paths.devices)"),
+        _ => unfit(path, found, access),
     }
 }
 
@@ -78,7 +96,13 @@ impl Resolver<'_> {
                 });
                 continue;
             }
-            if (wish.from_variable && !is_vouched_for || link.is_some())
+            // A toolchain that a variable points at may lie in the project, and is as writable as that.
+            if wish.from_variable && is_vouched_for && grant.role == Role::Home {
+                self.policy.links.extend(wish.trace.links);
+                continue;
+            }
+            // A socket is one thing, wherever it lies.
+            if (wish.from_variable && !is_vouched_for && grant.role != Role::Socket || link.is_some())
                 && let Some(what) = self.places.sensitivity(real, &self.key_stores)
             {
                 let flag = if grant.access == Access::Write { "--grant" } else { "--grant-ro" };
@@ -95,12 +119,16 @@ impl Resolver<'_> {
     fn keep_if_present(&mut self, wish: Wish) -> Result<Option<Wish>> {
         let (path, source) = (&wish.trace.real, &wish.grant.source);
         let why = match &wish.trace.found {
-            Ok(found) => match unfit(path, *found, wish.grant.access) {
+            Ok(found) => match unfit_as(wish.grant.role, path, *found, wish.grant.access) {
                 Some(why) => return Err(error!("cannot grant {path} ({source}): {why}")),
                 None => return Ok(Some(wish)),
             },
             Err(_) if self.parent.is_some_and(|parent| parent.verdict(path).access().is_none()) => {
                 return self.policy.cut(path, "the parent does not hold it", source).map(|()| None);
+            }
+            Err(cause) if cause.kind() == ErrorKind::NotFound && self.is_to_be_made(&wish) => {
+                self.policy.to_make.push(path.clone());
+                return Ok(Some(wish));
             }
             Err(cause) if cause.kind() == ErrorKind::NotFound => "it does not exist".to_owned(),
             Err(cause) => {
@@ -114,6 +142,13 @@ impl Resolver<'_> {
         }
         self.policy.skipped.push(Skipped { entry: path.to_string(), reason: why, source: source.clone() });
         Ok(None)
+    }
+
+    fn is_to_be_made(&self, wish: &Wish) -> bool {
+        let asks = wish.grant.role == Role::Home
+            && wish.grant.access == Access::Write
+            && wish.written.as_encoded_bytes().ends_with(b"/");
+        asks && self.places.home.found.is_ok() && is_ours_to_make(&wish.trace.real)
     }
 
     fn insert(&mut self, wish: Wish) -> Result<()> {

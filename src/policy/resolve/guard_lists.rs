@@ -6,10 +6,11 @@ use std::path::Path;
 use super::{Resolver, launch_dir};
 use crate::error::Result;
 use crate::policy::expand::Expanded;
+use crate::policy::git::Checkout;
 use crate::policy::guards::{self, Entry, Guard};
 use crate::policy::path::{RealPath, Tree};
 use crate::policy::profile::{Layer, Origin};
-use crate::policy::{Access, Grant, OWN_CONFIG, OWN_STATE, Role, Source};
+use crate::policy::{Access, Grant, Isolation, OWN_CONFIG, OWN_STATE, Role, Source};
 
 impl Resolver<'_> {
     pub(super) fn guards(&mut self) -> Result<()> {
@@ -37,26 +38,32 @@ impl Resolver<'_> {
             grant.role == Role::Work && (**path == self.policy.working_dir.value || is_checkout())
         };
         let tops: Vec<_> = self.policy.grants.iter().filter(is_top).map(|(path, _)| path.clone()).collect();
-        let guards = guards::expand(tracer, &entries, &tops)?;
+        let checkouts = Checkout::all(tracer, &tops)?;
+        let guards = guards::expand(tracer, &entries, &checkouts)?;
         (self.policy.hidden, self.policy.protected, self.policy.alerts) =
             (guards.hidden, guards.protected, guards.alerts);
         self.policy.guard_entries = [parents, entries].concat();
         self.guard_our_own();
+        self.accommodate(&checkouts);
         Ok(())
     }
 
     fn collect(&mut self, layer: &Layer, index: usize, entries: &mut Vec<Entry>) -> Result<()> {
+        // With Landlock alone nothing can be protected, and our own entries become reports.
+        let by_default =
+            if self.policy.isolation.value == Isolation::Full { Guard::Protect } else { Guard::Alert };
+        let protect = if layer.is_base() { by_default } else { Guard::Protect };
         if let Origin::File(path) = &layer.origin
             && path.is_file()
         {
             let route = self.places.tracer.trace(&RealPath::new("/"), path).into_route();
-            entries.extend(route.map(|path| Entry::exact(Guard::Protect, path, index, "a profile in use")));
+            entries.extend(route.map(|path| Entry::exact(by_default, path, index, "a profile in use")));
         }
         let paths = &layer.profile.paths;
         for (list, flag, guard) in [
             (&paths.hide, "--hide", Guard::Hide),
             (&paths.unhide, "--unhide", Guard::Unhide),
-            (&paths.protect, "--protect", Guard::Protect),
+            (&paths.protect, "--protect", protect),
             (&paths.unprotect, "--unprotect", Guard::Unprotect),
             (&paths.alert, "", Guard::Alert),
         ] {
@@ -116,7 +123,7 @@ impl Resolver<'_> {
                 self.policy.protected.set(path, true, Source::rule(OWN_CONFIG));
             }
         }
-        for directory in self.places.state_directories() {
+        for directory in [self.places.state_directories(), self.places.cache_directories()].concat() {
             let trace = trace(&directory);
             for (link, _) in trace.links {
                 self.policy.protected.set(link, true, Source::rule(OWN_STATE));

@@ -1,7 +1,11 @@
 //! Merging layers into a [`Policy`] for this host.
 
 mod admit;
+mod checkout;
+mod git_config;
 mod guard_lists;
+mod home_files;
+mod identity;
 mod wishes;
 mod working_dir;
 
@@ -16,7 +20,7 @@ use super::path::{PathMap, RealPath};
 use super::places::Places;
 use super::profile::{Layer, Profile, Text};
 use super::trace::Trace;
-use super::{Inherit, Network, Policy, Role, Skipped, Source, Sourced};
+use super::{Inherit, Isolation, Network, Policy, Role, Skipped, Source, Sourced};
 use crate::error::{Cannot, Result, error};
 use crate::text::show;
 
@@ -43,7 +47,13 @@ pub fn resolve(
     resolver.variables()?;
     let working_dir = resolver.working_dir()?;
     resolver.grants(working_dir)?;
+    resolver.caches()?;
     resolver.guards()?;
+    resolver.carried_files()?;
+    if parent.is_none() && resolver.policy.isolation.value == Isolation::Full {
+        resolver.name_the_user();
+        resolver.own_ssh_includes();
+    }
     resolver.check_working_dir_is_shown()?;
     Ok(resolver.policy)
 }
@@ -56,6 +66,10 @@ fn empty(profiles: Vec<String>, places: &Places) -> Policy {
         working_dir: Sourced::by_default(RealPath::new("/")),
         grants: PathMap::new(),
         links: PathMap::new(),
+        substitutes: PathMap::new(),
+        carried: PathMap::new(),
+        project_store: None,
+        to_make: Vec::new(),
         hidden: Mask::default(),
         protected: Mask::default(),
         alerts: PathMap::new(),
@@ -63,6 +77,8 @@ fn empty(profiles: Vec<String>, places: &Places) -> Policy {
         variables: Default::default(),
         network: Sourced::by_default(Network::None),
         timeout: None,
+        isolation: Sourced::by_default(Isolation::Full),
+        allow_userns: Sourced::by_default(false),
         inherit_grants: Sourced::by_default(Inherit::Write),
         max_concurrent: Sourced::by_default(8),
         max_depth: Sourced::by_default(5),
@@ -75,9 +91,22 @@ fn empty(profiles: Vec<String>, places: &Places) -> Policy {
 fn like(parent: &Policy) -> Policy {
     let mut policy = parent.clone();
     policy.grants.retain(|_, grant| grant.role != Role::Work);
+    if parent.isolation.value == Isolation::Landlock {
+        policy.grants.retain(|_, grant| !matches!(grant.role, Role::Private(_)));
+        policy.carried.clear();
+    }
+    // It is the parent's copy that a child's starts from, and goes back to.
+    policy.carried.iter_mut().for_each(|(place, carried)| carried.seed = place.clone());
+    // Those in system directories come along with the directories.
+    policy.substitutes.retain(|path, _| parent.verdict(path).access().is_none());
+    policy.to_make.clear();
     // The parent's flags are not the child's, to be refused if they are cut.
-    let settings =
-        [&mut policy.network.source, &mut policy.max_concurrent.source, &mut policy.max_depth.source];
+    let settings = [
+        &mut policy.network.source,
+        &mut policy.max_concurrent.source,
+        &mut policy.max_depth.source,
+        &mut policy.allow_userns.source,
+    ];
     let sources = policy.grants.values_mut().map(|grant| &mut grant.source).chain(settings);
     sources.for_each(|source| *source = Source::parent());
     (policy.timeout, policy.inherit_grants) = (None, Sourced::by_default(Inherit::Write));
@@ -141,6 +170,7 @@ impl Resolver<'_> {
         }
         if let Some(parent) = self.parent {
             self.policy.max_depth = Sourced { value: parent.max_depth.value, source: Source::parent() };
+            self.policy.isolation = Sourced { value: parent.isolation.value, source: Source::parent() };
             // A top-level run has no parent to inherit from, so there it is a default for children.
             if parent.depth == 0 && parent.inherit_grants.value != Inherit::Write {
                 self.policy.inherit_grants =
@@ -154,6 +184,10 @@ impl Resolver<'_> {
         let max_depth = self.last("", |profile| profile.subagents.max_depth.map(|depth| depth.0));
         self.policy.timeout =
             self.last("--timeout", |profile| profile.limits.timeout.map(|timeout| timeout.0));
+        let isolation = self.last("--isolation", |profile| profile.isolation);
+        let allow_userns = self.last("--allow-userns", |profile| profile.allow_userns);
+        update(&mut self.policy.isolation, isolation);
+        update(&mut self.policy.allow_userns, allow_userns);
         update(&mut self.policy.network, network);
         update(&mut self.policy.inherit_grants, inherit_grants);
         update(&mut self.policy.max_concurrent, max_concurrent);
@@ -176,6 +210,10 @@ impl Resolver<'_> {
                     self.policy.cut(show(&name.0), "the parent was not given this variable", &source)?;
                 }
                 self.policy.variables.inherit.push(Sourced { value: name.0.clone(), source: source.clone() });
+            }
+            for directory in &layer.profile.env.path {
+                let directory = self.expand_path(directory, &source)?;
+                self.policy.variables.path.extend(directory.map(|directory| directory.text));
             }
             for (name, value) in &layer.profile.env.set {
                 if let Some(value) = self.expand(value, &source)? {

@@ -12,7 +12,7 @@ use crate::text::show;
 
 impl Resolver<'_> {
     pub(super) fn grants(&mut self, working_dir: Option<Wish>) -> Result<()> {
-        let mut wishes = Vec::new();
+        let (mut wishes, cleaned) = self.git_config();
         for layer in self.layers {
             let (paths, home) = (&layer.profile.paths, &layer.profile.home);
             let role = if layer.is_base() { Role::System } else { Role::Work };
@@ -22,24 +22,29 @@ impl Resolver<'_> {
                 (&home.write, "--home-rw", Access::Write, Role::Home),
                 (&paths.read, "--grant-ro", Access::Read, role),
                 (&home.read, "--home-ro", Access::Read, Role::Home),
+                (&paths.sockets, "--socket", Access::Read, Role::Socket),
+                (&paths.devices, "--device", Access::Read, Role::Device),
             ] {
                 for text in list {
                     wishes.extend(self.wish(text, Grant { access, role, source: layer.source(flag) })?);
                 }
             }
+            wishes.extend(self.link_wishes(layer)?);
         }
         if let Some(working_dir) = working_dir {
             self.check_working_dir_is_meant(&wishes)?;
-            // It comes straight after `base`, so that any other entry for the same path wins.
-            wishes.insert(
-                wishes.iter().take_while(|wish| wish.grant.role == Role::System).count(),
-                working_dir,
-            );
+            // They come straight after `base`, so that any other entry for the same path wins.
+            wishes.sort_by_key(|wish| wish.grant.role != Role::System);
+            let after_base = wishes.partition_point(|wish| wish.grant.role == Role::System);
+            let repository = self.repository_wish(&working_dir);
+            wishes.splice(after_base..after_base, repository.into_iter().chain([working_dir]));
         }
-        self.admit(wishes)
+        self.admit(wishes)?;
+        self.substitute(cleaned);
+        Ok(())
     }
 
-    fn wish(&mut self, text: &Text, grant: Grant) -> Result<Option<Wish>> {
+    pub(super) fn wish(&mut self, text: &Text, grant: Grant) -> Result<Option<Wish>> {
         let source = &grant.source;
         let Some(Expanded { text: path, from_variable }) = self.expand_path(text, source)? else {
             return Ok(None);
@@ -60,8 +65,8 @@ impl Resolver<'_> {
         } else if source.is_flag() {
             self.trace_from_launch_dir(&path)?
         } else {
-            tracer.trace(&self.policy.working_dir.value, path)
+            tracer.trace(&self.policy.working_dir.value, &path)
         };
-        Ok(Some(Wish { written: text.0.clone(), trace, grant, from_variable }))
+        Ok(Some(Wish { written: text.0.clone(), path: path.into(), trace, grant, from_variable }))
     }
 }

@@ -55,7 +55,7 @@ impl Resolver<'_> {
         self.policy.links.extend(std::mem::take(&mut trace.links));
         self.policy.working_dir = Sourced { value: trace.real.clone(), source };
         let grant = Grant { access, role: Role::Work, source: Source::rule("the working directory") };
-        Ok(Some(Wish { written, trace, grant, from_variable: false }))
+        Ok(Some(Wish { path: written.clone().into(), written, trace, grant, from_variable: false }))
     }
 
     fn check_roots(&mut self, directory: &RealPath) -> Result<()> {

@@ -1,0 +1,68 @@
+//! What git needs so that it works in the working directory.
+
+use super::Resolver;
+use super::admit::Wish;
+use crate::policy::git::{self, Checkout};
+use crate::policy::path::{PathMap, RealPath};
+use crate::policy::{Access, Grant, Source, Verdict};
+use crate::text::quote;
+
+impl Resolver<'_> {
+    /// The repository of a linked worktree or a submodule, with the working directory's access.
+    pub(super) fn repository_wish(&self, working_dir: &Wish) -> Option<Wish> {
+        let path = git::repository_of(&self.places.tracer, &working_dir.trace.real)?;
+        let grant =
+            Grant { source: Source::rule("the working directory's repository"), ..working_dir.grant.clone() };
+        let trace = self.places.tracer.trace(&path, "");
+        Some(Wish {
+            written: path.clone().into(),
+            path: path.to_path_buf(),
+            trace,
+            grant,
+            from_variable: false,
+        })
+    }
+
+    pub(super) fn accommodate(&mut self, checkouts: &PathMap<Checkout>) {
+        let policy = &mut self.policy;
+        // git deletes what it knows of a worktree whose `.git` it cannot find, so it finds a stand-in.
+        for (git_dir, pointer) in checkouts.values().flat_map(|checkout| &checkout.worktrees) {
+            let is_out_of_view = matches!(policy.verdict(pointer), Verdict::Outside | Verdict::Private(_));
+            if is_out_of_view && policy.verdict(git_dir).access() == Some(Access::Write) {
+                policy.links.insert(pointer.clone(), "/dev/null".into());
+            }
+        }
+        let directory = &policy.working_dir.value;
+        let Some(git_dir) = checkouts.get(directory).and_then(|checkout| checkout.git_dirs.first()) else {
+            return;
+        };
+        let config = git_dir.join("config");
+        if self.places.tracer.file_type(&config).is_ok() {
+            policy.variables.git_config_is_protected =
+                matches!(policy.verdict(&config), Verdict::Protected(..));
+        }
+        self.notice_git_out_of_view(git_dir);
+    }
+
+    fn notice_git_out_of_view(&self, git_dir: &RealPath) {
+        let (tracer, directory) = (&self.places.tracer, &self.policy.working_dir.value);
+        let needed = match tracer.file_type(git_dir) {
+            Ok(_) => Some(git_dir.clone()),
+            Err(_) => directory
+                .ancestors()
+                .skip(1)
+                .map(RealPath::new)
+                .find(|above| tracer.file_type(&above.join(".git")).is_ok()),
+        };
+        let is_missed = |path: &RealPath| {
+            self.policy.verdict(path).access().is_none()
+                && self.places.sensitivity(path, &self.key_stores).is_none()
+        };
+        if let Some(needed) = needed.filter(is_missed).filter(|_| self.parent.is_none()) {
+            tracing::info!(
+                "git will not work here: the repository at {needed} is out of view\n  allow it with: --grant {}",
+                quote(&*needed)
+            );
+        }
+    }
+}

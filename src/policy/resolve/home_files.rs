@@ -1,0 +1,176 @@
+//! What the private home holds besides mounts of the host's files: caches, copies and links.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use rustix::fs::FileType;
+use sha2::{Digest, Sha256};
+
+use super::Resolver;
+use super::admit::Wish;
+use crate::error::Result;
+use crate::policy::path::{RealPath, Tree};
+use crate::policy::profile::{Layer, Text};
+use crate::policy::trace::Trace;
+use crate::policy::{Access, Carried, Grant, Private, Role, Skipped, Source, Verdict, places};
+
+impl Resolver<'_> {
+    /// Follows an entry of one of the `home` lists. None: it names a variable that is unset.
+    fn trace_in_home(&mut self, text: &Text, source: Source) -> Result<Option<Trace>> {
+        Ok(self.wish(text, Grant { access: Access::Read, role: Role::Home, source })?.map(|wish| wish.trace))
+    }
+
+    /// For each of `home.links`, the first candidate that exists.
+    pub(super) fn link_wishes(&mut self, layer: &Layer) -> Result<Vec<Wish>> {
+        let mut wishes = Vec::new();
+        for (name, candidates) in &layer.profile.home.links {
+            let grant = Grant { access: Access::Read, role: Role::Home, source: layer.source("") };
+            let Some(own) = self.wish(name, grant.clone())? else { continue };
+            let place = self.policy.home.join(own.path.strip_prefix(&self.policy.home).unwrap_or(&own.path));
+            // A parent has the file under this very name, wherever it came from.
+            let mut found: Vec<_> = self.parent.map(|_| own).into_iter().collect();
+            for candidate in candidates {
+                found.extend(self.wish(candidate, grant.clone())?);
+            }
+            let Some(mut wish) = found.into_iter().find(|wish| wish.trace.found.is_ok()) else {
+                tracing::info!(
+                    "{place} is left out ({}): nothing that it could stand for exists",
+                    grant.source
+                );
+                let reason = "nothing that it could stand for exists".to_owned();
+                self.policy.skipped.push(Skipped { entry: place.to_string(), reason, source: grant.source });
+                continue;
+            };
+            if matches!(wish.trace.found, Ok(FileType::Socket)) {
+                wish.grant.role = Role::Socket;
+            }
+            // The profile names the file, even where a variable says in which directory it is.
+            wish.from_variable = false;
+            let place = self
+                .places
+                .tracer
+                .trace(&self.policy.home, place.join(".."))
+                .real
+                .join(place.file_name().unwrap_or_default());
+            if place != wish.trace.real {
+                wish.trace.links.push((place, wish.trace.real.clone().into()));
+            }
+            wishes.push(wish);
+        }
+        Ok(wishes)
+    }
+
+    /// Adds `home.cache`, except where the host's own directory was asked for.
+    pub(super) fn caches(&mut self) -> Result<()> {
+        self.policy.project_store = self.project_store();
+        if self.policy.project_store.is_none() {
+            self.policy.grants.retain(|_, grant| grant.role != Role::Private(Private::Cache));
+            return Ok(());
+        }
+        for layer in self.layers {
+            for text in &layer.profile.home.cache {
+                let source = layer.source("");
+                let Some(trace) = self.trace_in_home(text, source.clone())? else { continue };
+                let is_asked_for = self.policy.grants.covering(&trace.real).is_some_and(|(at, grant)| {
+                    *at == trace.real
+                        || grant.role == Role::Work && grant.access == Access::Write
+                        || grant.role == Role::Home && *at == self.policy.home
+                });
+                if !is_asked_for {
+                    self.policy.links.extend(trace.links);
+                    self.policy.grants.insert(
+                        trace.real,
+                        Grant { access: Access::Write, role: Role::Private(Private::Cache), source },
+                    );
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Where this project's caches and copies are kept. Only a run that can change the project has
+    /// one: what is in a cache gets run by the next.
+    fn project_store(&self) -> Option<RealPath> {
+        let project = &self.policy.working_dir.value;
+        self.policy
+            .grants
+            .get(project)
+            .filter(|grant| grant.role == Role::Work && grant.access == Access::Write)?;
+        let root = self
+            .places
+            .tracer
+            .trace(&RealPath::new("/"), self.places.cache_directories().swap_remove(0))
+            .real;
+        let is_usable = self.places.home.found.is_ok() && places::is_ours_to_make(&root);
+        if !is_usable || self.parent.is_some_and(|parent| parent.reach(&root) != Some(Access::Write)) {
+            return None;
+        }
+        let digest = Sha256::digest(project.as_os_str().as_bytes());
+        let hash: String = digest[..10].iter().map(|byte| format!("{byte:02x}")).collect();
+        let label: String = project
+            .file_name()?
+            .to_string_lossy()
+            .chars()
+            .filter(char::is_ascii_alphanumeric)
+            .take(40)
+            .collect();
+        Some(root.join(format!("{label}-{hash}")))
+    }
+
+    /// Turns writable home files into copies, because a mounted file cannot be saved by rename,
+    /// and adds `home.copy`.
+    pub(super) fn carried_files(&mut self) -> Result<()> {
+        for layer in self.layers {
+            for text in &layer.profile.home.write {
+                let source = layer.source("--home-rw");
+                let Some(Trace { real, found: Ok(FileType::RegularFile), links }) =
+                    self.trace_in_home(text, source.clone())?
+                else {
+                    continue;
+                };
+                let is_writable = matches!(self.policy.verdict(&real), Verdict::Granted(at, grant) if *at == real && grant.access == Access::Write)
+                    && self.parent.is_none_or(|parent| parent.reach(&real) == Some(Access::Write));
+                // Where the name is a link, the copy takes the link's place, as a rename would.
+                let place = links
+                    .into_iter()
+                    .map(|(link, _)| link)
+                    .find(|link| link.is_file())
+                    .unwrap_or_else(|| real.clone());
+                if is_writable && self.is_in_private_home(&place) {
+                    self.policy.grants.remove(&real);
+                    self.policy.links.remove(&place);
+                    self.policy.carried.insert(place, Carried { seed: real, is_written_back: true, source });
+                }
+            }
+            for text in &layer.profile.home.copy {
+                let source = layer.source("");
+                let Some(wish) = self
+                    .wish(text, Grant { access: Access::Read, role: Role::Home, source: source.clone() })?
+                else {
+                    continue;
+                };
+                let (seed, home) = (wish.trace.real, &self.policy.home);
+                let place = home.join(wish.path.strip_prefix(home).unwrap_or(&wish.path));
+                if self.policy.grants.contains_key(&seed)
+                    || self.policy.carried.contains_key(&place)
+                    || self.policy.hidden.holds(&seed).is_some()
+                {
+                    continue;
+                }
+                if (wish.path.is_relative() || wish.path.starts_with(home)) && self.is_in_private_home(&place)
+                {
+                    self.policy.carried.insert(place, Carried { seed, is_written_back: false, source });
+                } else {
+                    // The host's own file is in view, so all that is left is to keep it as it is.
+                    self.policy.protected.set(seed, true, source);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn is_in_private_home(&self, path: &Path) -> bool {
+        let above = path.parent().and_then(|parent| self.policy.grants.covering(parent));
+        above.is_some_and(|(_, grant)| grant.role == Role::Private(Private::Home))
+    }
+}
