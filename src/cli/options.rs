@@ -146,7 +146,8 @@ impl Options {
                 .next()
                 .and_then(OsStr::to_str)
                 .ok_or_else(|| error!("--env: a variable's name must be UTF-8"))?;
-            let name = Name::try_from(name.to_owned()).map_err(|why| error!("--env {}: {why}", show(entry)))?;
+            let name =
+                Name::try_from(name.to_owned()).map_err(|why| error!("--env {}: {why}", show(entry)))?;
             match parts.next() {
                 Some(value) => drop(profile.env.set.insert(name, Text(value.to_owned()))),
                 None => profile.env.inherit.push(name),

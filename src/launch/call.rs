@@ -1,6 +1,6 @@
 //! What can be asked of a running init, from inside its sandbox or from the host, and how to ask.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
 use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -30,6 +30,9 @@ pub enum Call {
     Stop(Route),
     /// From the host, with an [`Addition`] and its tree. Each sandbox that takes it answers.
     Grant(Route),
+    /// From inside: a place in the queue, with [`Call::Start`] to follow when init invites it. The
+    /// kernel lets a user have only so many descriptors in flight, so a long queue must hold none.
+    Queue,
 }
 
 /// The names of nested sandboxes, outermost first.
@@ -112,13 +115,14 @@ fn ask_for_parent() -> Result<Parent> {
     }
 }
 
-pub(super) fn start(policy: Policy, job: Job, descriptors: Descriptors) -> Result<Channel> {
+/// Asks for a slot. Also returns what to send when init invites it.
+pub(super) fn start(policy: Policy, job: Job, descriptors: Descriptors) -> Result<(Channel, Vec<OwnedFd>)> {
+    let channel =
+        dial(INSIDE_SOCKET.as_ref(), &Call::Queue, &[]).cannot("ask this sandbox's init for a sub-agent")?;
     let numbers = descriptors.iter().map(|(number, _)| *number).collect();
     let parcel =
         channel::pack(&Request { policy, job, numbers }).cannot("write the request for a sub-agent")?;
-    let fds: Vec<_> =
-        [&parcel].into_iter().chain(descriptors.iter().map(|(_, fd)| fd)).map(AsFd::as_fd).collect();
-    dial(INSIDE_SOCKET.as_ref(), &Call::Start, &fds).cannot("ask this sandbox's init for a sub-agent")
+    Ok((channel, [parcel].into_iter().chain(descriptors.into_iter().map(|(_, fd)| fd)).collect()))
 }
 
 /// Makes a call, and gathers the replies until every sandbox has let go of the connection.

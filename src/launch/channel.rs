@@ -46,7 +46,9 @@ pub enum Target {
 pub enum Event {
     /// A sub-agent has to wait for a slot.
     Queued,
-    /// It has one now.
+    /// It is near the head of the queue, and may send its request.
+    Invited,
+    /// It has a slot.
     Admitted,
     /// Carries both ends of the command's terminal, if it has one.
     Started,
@@ -125,6 +127,19 @@ impl Channel {
     /// Leaves the message queued, and takes none of its descriptors.
     pub fn peek<T: DeserializeOwned>(&self) -> Incoming<T> {
         self.read(RecvAncillaryBuffer::default(), RecvFlags::PEEK, ReturnFlags::TRUNC)
+    }
+
+    /// Takes the next message if it comes without descriptors.
+    pub fn receive_plain<T: DeserializeOwned>(&self) -> Option<T> {
+        let read = |flags| match self.read(
+            RecvAncillaryBuffer::default(),
+            flags,
+            ReturnFlags::TRUNC | ReturnFlags::CTRUNC,
+        ) {
+            Incoming::Message(message, _) => Some(message),
+            _ => None,
+        };
+        read(RecvFlags::PEEK).and_then(|_: T| read(RecvFlags::empty()))
     }
 
     fn read<T: DeserializeOwned>(

@@ -7,9 +7,10 @@ use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
-use rustix::process::{Pid, Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Pid, Resource, getrlimit};
 
 use super::call::{Call, Request};
 use super::channel::{self, Channel, Event, Incoming};
@@ -26,6 +27,9 @@ use crate::sys;
 /// The descriptors that init needs besides those of its children.
 const RESERVE: u64 = 512;
 const MAX_WAITING: u64 = 4096;
+/// Requests are invited this far ahead, so that the next is there when a slot comes free.
+const READY_AHEAD: usize = 8;
+const PATIENCE: Duration = Duration::from_millis(20);
 
 /// What a child takes from its parent.
 pub struct Ancestry<'a> {
@@ -34,9 +38,18 @@ pub struct Ancestry<'a> {
     pub gaps: &'a [Gap],
 }
 
+/// How far a caller in the queue has come. One who stalls holds no slot, and is passed over.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stage {
+    Queued,
+    Invited(Instant),
+    /// Its request is in the connection.
+    Ready,
+}
+
 #[derive(Default)]
 pub struct Children {
-    waiting: VecDeque<Channel>,
+    waiting: VecDeque<(Channel, Stage)>,
     /// Each one's init, and our channel to it.
     running: Vec<(Pid, Channel)>,
     /// A writable `/proc`, for the id maps of all below us. Root's own is read-only.
@@ -48,14 +61,14 @@ impl Children {
         Self { proc, ..Self::default() }
     }
 
-    /// The callers who wait, so that we hear of one who gives up.
-    pub fn waiting(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.waiting.iter().map(AsFd::as_fd)
+    /// What to wait for: requests that were invited, and callers who give up.
+    pub fn sources(&self) -> impl Iterator<Item = (BorrowedFd<'_>, PollFlags)> {
+        let interest = |stage| if let Stage::Invited(_) = stage { PollFlags::IN } else { PollFlags::empty() };
+        self.waiting.iter().map(move |(caller, stage)| (caller.as_fd(), interest(*stage)))
     }
 
-    pub fn enqueue(&mut self, caller: Channel, slots: u32) {
-        let limit = getrlimit(Resource::Nofile).maximum;
-        let _ = setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit });
+    pub fn enqueue(&mut self, caller: Channel, stage: Stage, slots: u32) {
+        let limit = getrlimit(Resource::Nofile).current;
         let room = limit.map_or(MAX_WAITING, |limit| limit.saturating_sub(RESERVE).clamp(64, MAX_WAITING));
         if self.waiting.len() as u64 >= room {
             return refuse(
@@ -66,7 +79,7 @@ impl Children {
         if self.running.len() + self.waiting.len() >= slots as usize {
             let _ = caller.send(&Event::Queued, &[]);
         }
-        self.waiting.push_back(caller);
+        self.waiting.push_back((caller, stage));
     }
 
     pub fn is_running(&self, pid: Pid) -> bool {
@@ -79,16 +92,10 @@ impl Children {
 
     /// Gives each free slot to the caller who has waited longest.
     pub fn admit(&mut self, ancestry: &Ancestry<'_>) {
-        let mut fds: Vec<_> =
-            self.waiting.iter().map(|caller| PollFd::new(caller, PollFlags::empty())).collect();
-        if !fds.is_empty() {
-            wait_for(&mut fds, Some(Default::default()));
-        }
-        let gone: Vec<_> = (0..fds.len()).filter(|&index| !fds[index].revents().is_empty()).collect();
-        gone.into_iter().rev().filter_map(|index| self.waiting.remove(index)).for_each(door::dismiss);
-
+        self.hear_from_queue();
         while self.running.len() < ancestry.policy.max_concurrent.value as usize
-            && let Some(caller) = self.waiting.pop_front()
+            && let Some(next) = self.waiting.iter().position(|(_, stage)| *stage == Stage::Ready)
+            && let Some((caller, _)) = self.waiting.remove(next)
         {
             match self.fork(&caller, ancestry) {
                 Ok((pid, child)) => {
@@ -100,6 +107,48 @@ impl Children {
                 Err(error) => refuse(caller, error),
             }
         }
+        self.invite();
+    }
+
+    fn hear_from_queue(&mut self) {
+        let mut fds: Vec<_> = self.sources().map(|(fd, flags)| PollFd::from_borrowed_fd(fd, flags)).collect();
+        if !fds.is_empty() {
+            wait_for(&mut fds, Some(Duration::ZERO));
+        }
+        let news: Vec<_> = fds.iter().map(PollFd::revents).collect();
+        for ((caller, stage), news) in std::mem::take(&mut self.waiting).into_iter().zip(news) {
+            if news.is_empty() {
+                self.waiting.push_back((caller, stage));
+            } else if news == PollFlags::IN {
+                self.waiting.push_back((caller, Stage::Ready));
+            } else {
+                door::dismiss(caller);
+            }
+        }
+    }
+
+    /// Keeps a few requests coming. An invitation that goes unanswered stops counting after a while.
+    fn invite(&mut self) {
+        let counts = |stage: &Stage| match stage {
+            Stage::Queued => false,
+            Stage::Invited(at) => at.elapsed() < PATIENCE,
+            Stage::Ready => true,
+        };
+        let room = READY_AHEAD.saturating_sub(self.waiting.iter().filter(|(_, stage)| counts(stage)).count());
+        for (caller, stage) in self.waiting.iter_mut().filter(|(_, stage)| *stage == Stage::Queued).take(room)
+        {
+            let _ = caller.send(&Event::Invited, &[]);
+            *stage = Stage::Invited(Instant::now());
+        }
+    }
+
+    /// When an invitation that holds up the queue stops counting.
+    pub fn due(&self) -> Option<Instant> {
+        self.waiting.iter().find(|(_, stage)| *stage == Stage::Queued)?;
+        let lapses = self.waiting.iter().filter_map(|(_, stage)| {
+            if let Stage::Invited(at) = stage { Some(*at + PATIENCE) } else { None }
+        });
+        lapses.filter(|lapse| *lapse > Instant::now()).min()
     }
 
     fn fork(&mut self, caller: &Channel, ancestry: &Ancestry<'_>) -> Result<(Pid, Channel)> {

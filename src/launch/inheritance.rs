@@ -45,9 +45,12 @@ pub struct Inheritance {
 }
 
 impl Inheritance {
-    /// Also sets our umask, so that our own files get the modes that we ask for.
+    /// Then frees us of two of them: our files must get the modes that we ask for, and a queue of
+    /// sub-agents takes many descriptors.
     pub fn capture(blocked: signal::Set) -> Self {
         let limits = RESOURCES.map(getrlimit).map(|limit| (limit.current, limit.maximum));
+        let most = getrlimit(Resource::Nofile).maximum;
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
         let callers = umask(Mode::WGRP | Mode::WOTH);
         Self { blocked, ignored: signal::ignored(), umask: callers.bits(), limits }
     }

@@ -207,7 +207,7 @@ impl Sandbox {
         job.terminal = terminal.as_ref().map(|terminal| terminal.spec.clone());
         let fatal = job.inheritance.fatal_signals();
 
-        let (init, channel) = match self.request.take() {
+        let (init, (channel, request)) = match self.request.take() {
             Some(request) => (None, call::start(request, job, descriptors)?),
             None => {
                 if plan.isolation == Isolation::Landlock {
@@ -218,12 +218,13 @@ impl Sandbox {
                     .transpose()
                     .cannot(format_args!("listen in {}", run.path))?;
                 self.fork_init(&plan, &job, descriptors, listener)
-                    .map(|(init, channel)| (Some(init), channel))?
+                    .map(|(init, channel)| (Some(init), (channel, Vec::new())))?
             }
         };
         let _ = sys::descriptor::release(to_release);
         store.sweep_and_report();
-        let ending = Supervisor::new(channel, terminal, fatal, &mut alerts).and_then(Supervisor::run);
+        let ending =
+            Supervisor::new(channel, request, terminal, fatal, &mut alerts).and_then(Supervisor::run);
         // Init has seen its channel close, and is ending.
         let _ = init.map(|init| rustix::process::waitpid(Some(init), rustix::process::WaitOptions::empty()));
         alerts.report();

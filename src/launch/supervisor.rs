@@ -6,6 +6,7 @@ use libc::{SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTSTP, SIGTTIN, SIGTTOU,
 use rustix::event::{PollFd, PollFlags};
 
 use super::alerts::Alerts;
+use super::call::Call;
 use super::channel::{Channel, Event, Incoming, Order, Target};
 use super::relay::Relay;
 use super::terminal::Terminal;
@@ -37,11 +38,12 @@ pub struct Supervisor<'a> {
     relay: Option<Relay>,
     alerts: &'a mut Alerts,
     started: bool,
-    /// We are a sub-agent that waits for a slot.
-    queued: bool,
-    /// The signals that would end the command at its start, and the first of them that came.
+    /// What a sub-agent sends when it is invited to.
+    request: Vec<OwnedFd>,
+    /// While a sub-agent waits for a slot, the signals that there is nobody to pass on to yet.
+    held_back: Option<Vec<(i32, Target)>>,
+    /// The signals that would end the command at its start.
     fatal: Set,
-    doomed: Option<i32>,
     /// The signal that has stopped the command.
     stopped: Option<i32>,
     timed_out: bool,
@@ -50,6 +52,7 @@ pub struct Supervisor<'a> {
 impl<'a> Supervisor<'a> {
     pub fn new(
         init: Channel,
+        request: Vec<OwnedFd>,
         terminal: Option<Terminal>,
         fatal: Set,
         alerts: &'a mut Alerts,
@@ -62,9 +65,9 @@ impl<'a> Supervisor<'a> {
             relay: None,
             alerts,
             started: false,
-            queued: false,
+            held_back: (!request.is_empty()).then(Vec::new),
+            request,
             fatal,
-            doomed: None,
             stopped: None,
             timed_out: false,
         })
@@ -76,12 +79,7 @@ impl<'a> Supervisor<'a> {
             let mut fds =
                 vec![PollFd::new(&self.init, PollFlags::IN), PollFd::new(&self.signals, PollFlags::IN)];
             let timeout = self.relay.as_ref().and_then(|relay| relay.interests(&mut fds));
-            wait_for(
-                &mut fds,
-                self.stopped
-                    .or(self.doomed.filter(|_| self.queued))
-                    .map_or(timeout, |_| Some(Default::default())),
-            );
+            wait_for(&mut fds, self.stopped.or(self.doom()).map_or(timeout, |_| Some(Default::default())));
 
             self.forward_signals();
             if let Some(relay) = &mut self.relay {
@@ -93,13 +91,8 @@ impl<'a> Supervisor<'a> {
                         return Ok(ending);
                     }
                 }
-                // There is no command to pass the signal to, and none is about to start.
-                Incoming::Nothing
-                    if self.queued
-                        && let Some(number) = self.doomed =>
-                {
-                    return Ok(Ending::Signalled(number));
-                }
+                // Only with no event left to read do we know that the command has not started.
+                Incoming::Nothing if let Some(number) = self.doom() => return Ok(Ending::Signalled(number)),
                 Incoming::Nothing => self.stopped.into_iter().for_each(|number| self.suspend(number)),
                 Incoming::Closed if self.started => return Ok(Ending::Signalled(libc::SIGKILL)),
                 Incoming::Closed => {
@@ -111,11 +104,20 @@ impl<'a> Supervisor<'a> {
 
     fn handle(&mut self, event: Event, fds: Vec<OwnedFd>) -> Result<Option<Ending>> {
         match event {
-            Event::Queued => {
-                tracing::debug!("waiting for a slot");
-                self.queued = true;
+            Event::Queued => tracing::debug!("waiting for a slot"),
+            Event::Invited => {
+                let request = std::mem::take(&mut self.request);
+                match self.init.send(&Call::Start, &request.iter().map(AsFd::as_fd).collect::<Vec<_>>()) {
+                    // Init has given up, and its next message says why.
+                    Err(cause) if cause.kind() == std::io::ErrorKind::BrokenPipe => {}
+                    sent => sent.cannot("send the request for a sub-agent")?,
+                }
             }
-            Event::Admitted => self.queued = false,
+            Event::Admitted => {
+                for (number, target) in self.held_back.take().unwrap_or_default() {
+                    self.forward(number, target);
+                }
+            }
             Event::Started => {
                 self.started = true;
                 if let (Some(terminal), Ok([leader, follower])) =
@@ -147,9 +149,17 @@ impl<'a> Supervisor<'a> {
         Ok(None)
     }
 
+    /// A signal that came for a command which has not started, and would have ended it.
+    fn doom(&self) -> Option<i32> {
+        self.held_back.iter().flatten().map(|(number, _)| *number).find(|&number| self.fatal.contains(number))
+    }
+
     fn forward(&mut self, number: i32, target: Target) {
+        if let Some(held_back) = &mut self.held_back {
+            held_back.retain(|(held, _)| *held != number);
+            return held_back.push((number, target));
+        }
         let _ = self.init.send(&Order::Signal(number, target), &[]);
-        self.doomed = self.doomed.or(self.fatal.contains(number).then_some(number));
         if number == SIGCONT {
             self.stopped = None;
         }

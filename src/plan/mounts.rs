@@ -174,6 +174,8 @@ impl Layout<'_> {
 
     fn find(&self, path: &RealPath) -> Result<Option<Stat>> {
         match (self.inspect)(path) {
+            // A parent still has the mount of a directory that the host has removed.
+            Ok(stat) if is_directory(&stat) && stat.st_nlink == 0 => Ok(None),
             Ok(stat) => Ok(Some(stat)),
             Err(cause) if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(None),
             // The command cannot reach it either, unless the directory in the way is the caller's own.

@@ -7,6 +7,7 @@ use super::Service;
 use crate::error::{Cannot, Result, error};
 use crate::launch::call::{Call, Description, Parent, Reply, Route};
 use crate::launch::channel::{self, Channel, Event, Incoming};
+use crate::launch::children::Stage;
 use crate::launch::door::{self, Side};
 use crate::launch::graft::Graft;
 use crate::launch::view;
@@ -18,10 +19,12 @@ const MAX_STOPPERS: usize = 16;
 
 impl Service<'_> {
     pub(super) fn answer_calls(&mut self) {
+        let slots = self.sandbox.policy.max_concurrent.value;
         for (call, caller, side) in self.door.callers() {
             match (call, side) {
-                (Call::Start, Side::Inside) => {
-                    self.children.enqueue(caller, self.sandbox.policy.max_concurrent.value)
+                (Call::Start, Side::Inside) => self.children.enqueue(caller, Stage::Ready, slots),
+                (Call::Queue, Side::Inside) if caller.receive_plain::<Call>().is_some() => {
+                    self.children.enqueue(caller, Stage::Queued, slots)
                 }
                 (call, Side::Inside) if !door::mute(&caller) => self.answer_inside(call, &caller),
                 (_, Side::Inside) => door::dismiss(caller),
@@ -53,7 +56,7 @@ impl Service<'_> {
                 drop(self.children.pass_on(&Call::Describe(Route::new()), caller, || Ok(Vec::new())))
             }
             Call::Stop(_) => drop(self.children.pass_on(&call, caller, || Ok(Vec::new()))),
-            Call::Start | Call::Grant(_) => {}
+            Call::Start | Call::Queue | Call::Grant(_) => {}
         }
     }
 
@@ -87,7 +90,7 @@ impl Service<'_> {
                 };
                 let _ = caller.send(&reply, &[]);
             }
-            Call::Parent | Call::Start => {}
+            Call::Parent | Call::Start | Call::Queue => {}
         }
     }
 

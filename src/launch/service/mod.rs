@@ -125,9 +125,9 @@ impl<'a> Service<'a> {
         let sources =
             [signals.as_fd(), supervisor.as_fd()].into_iter().chain(self.parent.as_ref().map(AsFd::as_fd));
         let sources = sources.chain(watch.source()).chain(self.door.sources()).map(|fd| (fd, PollFlags::IN));
-        let sources = sources.chain(self.children.waiting().map(|fd| (fd, PollFlags::empty())));
+        let sources = sources.chain(self.children.sources());
         let mut fds: Vec<_> = sources.map(|(fd, flags)| PollFd::from_borrowed_fd(fd, flags)).collect();
-        let wake = self.deadline.into_iter().chain(watch.due()).min();
+        let wake = self.deadline.into_iter().chain(watch.due()).chain(self.children.due()).min();
         wait_for(&mut fds, wake.map(|wake| wake.saturating_duration_since(Instant::now())));
     }
 

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use super::Resolver;
 use super::admit::Wish;
+use super::{Resolver, launch_dir};
 use crate::error::{Cannot, Result, error};
 use crate::policy::path::RealPath;
 use crate::policy::{Access, Grant, Role, Source, Sourced, Verdict};
@@ -26,14 +26,18 @@ impl Resolver<'_> {
             },
             None => {
                 // A child that names no directory is in its parent's, which it has only by inheritance.
-                match self.parent.map(|_| self.policy.inherit_grants.value.access()) {
-                    Some(Some(inherited)) => access = access.min(inherited),
-                    Some(None) => {
+                if let Some(parent) = self.parent {
+                    let is_at_home = || {
+                        launch_dir()
+                            .is_ok_and(|here| here == parent.home && parent.verdict(&here).access().is_none())
+                    };
+                    let Some(inherited) = self.policy.inherit_grants.value.access().filter(|_| !is_at_home())
+                    else {
                         let source = Source::rule("it inherits no directory");
                         self.policy.working_dir = Sourced { value: self.policy.home.clone(), source };
                         return Ok(None);
-                    }
-                    None => {}
+                    };
+                    access = access.min(inherited);
                 }
                 (".".into(), Source::rule("the launch directory"))
             }
