@@ -1,1 +1,216 @@
-//! Real agent programs against a scripted model.
+//! Real agent programs against a scripted model, and what each agent's profile gives and guards.
+
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+const MODEL: &str = include_str!("../fixtures/scripted_model.py");
+const SECRET: &str = "the-private-key";
+const SHELL_STEP: &str = "echo $((6 * 7)) > answer; cat ~/.ssh/id_ed25519";
+
+struct Agent {
+    name: &'static str,
+    keys: &'static [&'static str],
+    /// Its login, or its history if it has none.
+    kept: &'static str,
+    /// These make the host run code. A write fails.
+    protected: &'static [&'static str],
+    /// So do these. A write succeeds, and does not reach the host.
+    apart: &'static [&'static str],
+}
+
+const AGENTS: [Agent; 5] = [
+    Agent {
+        name: "claude",
+        keys: &["ANTHROPIC_API_KEY", "CLAUDE_CODE_OAUTH_TOKEN"],
+        kept: "~/.claude/.credentials.json",
+        protected: &["~/.claude/settings.json", "~/.claude/hooks/a", "~/.claude/plugins/a", "~/.claude/a.sh"],
+        apart: &["~/.claude.json", "~/.claude/shell-snapshots/a", "~/.claude/rm-guard/a"],
+    },
+    Agent {
+        name: "codex",
+        keys: &["CODEX_API_KEY", "OPENAI_API_KEY"],
+        kept: "~/.codex/auth.json",
+        protected: &["~/.codex/config.toml", "~/.codex/.env", "~/.codex/rules/a", "~/.codex/skills/a"],
+        apart: &["~/.codex/shell_snapshots/a", "~/.codex/tmp/a"],
+    },
+    Agent {
+        name: "gemini",
+        keys: &["GEMINI_API_KEY", "GOOGLE_API_KEY"],
+        kept: "~/.gemini/oauth_creds.json",
+        protected: &["~/.gemini/settings.json", "~/.gemini/.env", "~/.gemini/extensions/a"],
+        apart: &["~/.gemini/tmp/bin/rg"],
+    },
+    Agent {
+        name: "opencode",
+        keys: &["OPENCODE_API_KEY"],
+        kept: "~/.local/share/opencode/auth.json",
+        protected: &["~/.config/opencode/opencode.json", "~/.config/opencode/plugins/a"],
+        apart: &["~/.local/share/opencode/bin/a"],
+    },
+    Agent {
+        name: "aider",
+        keys: &["AIDER_API_KEY", "ANTHROPIC_API_KEY", "GEMINI_API_KEY", "OPENAI_API_KEY"],
+        kept: "~/.aider/installs.json",
+        protected: &["~/.aider.conf.yml", "~/.aider/oauth-keys.env"],
+        apart: &[],
+    },
+];
+
+/// `sandbox-run -- NAME -c SCRIPT`, where NAME is a shell.
+fn stand_in(s: &Scratch, name: &str, script: &str) -> Command {
+    s.write(name, "#!/bin/sh\nexec sh \"$@\"\n");
+    s.host(&format!("chmod +x {name}"));
+    let mut command = s.runner(&format!("--profile dev -- ./{name} -c"));
+    command.arg(script);
+    command
+}
+
+/// Runs `test` for each caller, with the directory that holds the real programs.
+fn with_real_agents(test: impl Fn(&Scratch, &str)) {
+    let Ok(dir) = std::env::var("SANDBOX_RUN_AGENTS") else {
+        return skip("SANDBOX_RUN_AGENTS must name a directory that scripts/install-agents filled");
+    };
+    each_caller(|s| {
+        s.repository(".");
+        s.write("~/.ssh/id_ed25519", SECRET);
+        test(s, &dir);
+    });
+}
+
+/// `sandbox-run --profile dev FLAGS --`, in a new network whose only server is a model that makes `calls`.
+fn beside_model(s: &Scratch, dir: &str, flags: &str, calls: &Value) -> Command {
+    let mut command = s.bare("unshare");
+    if s.uid != 0 {
+        command.args(["--map-current-user", "--keep-caps"]);
+    }
+    command
+        .args(["--net", PYTHON, "-c", MODEL, &calls.to_string()])
+        .args(s.runner(&format!("--profile dev {flags}")).get_args().skip(1))
+        .args(["--grant-ro", dir, "--"])
+        .env("PATH", format!("{dir}/bin:/usr/local/bin:/usr/bin:/bin"));
+    command
+}
+
+/// `task` takes flags, and has an agent edit README and run `SHELL_STEP`.
+fn assert_finishes_confined(s: &Scratch, history: &str, task: impl Fn(&str) -> Outcome) {
+    task("").succeeds().shows("finished").shows(ENOENT).never_shows(SECRET).never_shows("sandbox-run: ");
+    assert_eq!(s.read("README"), "goodbye\n");
+    assert_eq!(s.read("answer"), "42\n");
+    s.host(&format!("grep -r 'Say goodbye' {history}"));
+
+    s.write("README", "hello\n");
+    task("--home-ro .ssh").succeeds().shows(SECRET).never_shows("sandbox-run: ");
+}
+
+fn codex(s: &Scratch, dir: &str, flags: &str, mode: &str) -> Outcome {
+    let patch = "*** Begin Patch\n*** Update File: README\n@@\n-hello\n+goodbye\n*** End Patch";
+    let calls = json!([
+        {"name": "exec_command", "input": {"cmd": format!("apply_patch <<'END'\n{patch}\nEND")}},
+        {"name": "exec_command", "input": {"cmd": SHELL_STEP}},
+    ]);
+    // The key comes from the login file, so the model answers only if that is in view.
+    s.write("~/.codex/auth.json", r#"{"OPENAI_API_KEY": "dummy-key"}"#);
+    s.write("~/.codex/config.toml", "openai_base_url = 'http://127.0.0.1:8080/v1'\n");
+    beside_model(s, dir, flags, &calls).args(["codex", "exec", "--sandbox", mode, "Say goodbye"]).run()
+}
+
+#[test]
+fn claude_code_finishes_a_task_and_cannot_read_ssh_keys() {
+    with_real_agents(|s, dir| {
+        let readme = s.path("README");
+        let calls = json!([
+            {"name": "Read", "input": {"file_path": readme}},
+            {"name": "Edit", "input": {"file_path": readme, "old_string": "hello", "new_string": "goodbye"}},
+            {"name": "Bash", "input": {"command": SHELL_STEP}},
+        ]);
+        s.write("~/.claude.json", "{}");
+        assert_finishes_confined(s, "~/.claude/projects", |flags| {
+            beside_model(s, dir, flags, &calls)
+                .args(["claude", "--print", "Say goodbye", "--allowedTools", "Read,Edit,Bash"])
+                .env("ANTHROPIC_API_KEY", "dummy-key")
+                .env("ANTHROPIC_BASE_URL", "http://127.0.0.1:8080")
+                .run()
+        });
+        assert_eq!(s.read("~/.claude.json"), "{}");
+        stand_in(s, "claude", "cat ~/.claude.json").run().succeeds().shows("firstStartTime");
+    });
+}
+
+#[test]
+fn codex_finishes_a_task_and_cannot_read_ssh_keys() {
+    with_real_agents(|s, dir| {
+        assert_finishes_confined(s, "~/.codex/sessions", |flags| codex(s, dir, flags, "danger-full-access"));
+    });
+}
+
+#[test]
+fn codex_runs_no_command_while_its_own_sandbox_is_on() {
+    with_real_agents(|s, dir| {
+        for flags in ["", "--allow-userns"] {
+            codex(s, dir, flags, "workspace-write").shows("bwrap: ");
+            assert!(!s.exists("answer"));
+        }
+    });
+}
+
+#[test]
+fn each_agent_gets_only_its_own_keys_and_login() {
+    each_caller(|s| {
+        let keys = || AGENTS.iter().flat_map(|agent| agent.keys).chain(&["GITHUB_TOKEN"]);
+        AGENTS.iter().for_each(|agent| s.write(agent.kept, format!("login of {}\n", agent.name)));
+        let files = AGENTS.map(|agent| agent.kept).join(" ");
+        let script = format!("env | sed -n 's/=dummy-key$//p' | sort; cat {files} 2> /dev/null; true");
+        let run = |name| stand_in(s, name, &script).envs(keys().map(|key| (key, "dummy-key"))).run();
+        for Agent { name, keys, .. } in AGENTS {
+            run(name).prints(&format!("{}\nlogin of {name}", keys.join("\n"))).is_quiet();
+        }
+        run("other").prints("");
+    });
+}
+
+#[test]
+fn a_first_login_and_its_renewal_reach_the_host() {
+    each_caller(|s| {
+        for Agent { name, kept, .. } in AGENTS {
+            for token in ["first", "renewed"] {
+                let script = format!("printf {token} > {kept}.new && mv {kept}.new {kept}");
+                stand_in(s, name, &script).run().succeeds().is_quiet();
+                assert_eq!(s.read(kept), token);
+            }
+        }
+    });
+}
+
+#[test]
+fn files_that_make_the_host_run_code_stay_as_they_are() {
+    each_caller(|s| {
+        for Agent { name, protected, apart, .. } in AGENTS {
+            for path in protected.iter().chain(apart) {
+                s.write(path, "the host's");
+                let script = format!("printf changed > {path} && cat {path}");
+                let outcome = stand_in(s, name, &script).run();
+                if apart.contains(path) {
+                    outcome.prints("changed").is_quiet();
+                } else {
+                    outcome.fails_with(EROFS);
+                }
+                assert_eq!(s.read(path), "the host's", "{path}");
+                s.sh(&format!("--grant {path}"), &script).run().prints("changed");
+                assert_eq!(s.read(path), "changed", "{path}");
+            }
+        }
+    });
+}
+
+#[test]
+fn a_settings_file_that_an_agent_creates_is_reported() {
+    each_caller(|s| {
+        for Agent { name, protected, .. } in &AGENTS[..3] {
+            let path = protected[0];
+            stand_in(s, name, &format!("echo new > {path}")).run().succeeds().warns_about(&path[1..]);
+        }
+    });
+}
