@@ -149,9 +149,13 @@ pub fn ps(json: bool) -> Result<u8> {
 pub fn stop(name: &str) -> Result<u8> {
     let sandboxes = Sandboxes::find(&Places::find())?;
     let route = sandboxes.named(name)?;
-    sandboxes
-        .ask(&route[0], &Call::Stop(route.clone()), &[])
-        .cannot(format_args!("stop {}", route.join("/")))?;
+    let name = route.join("/");
+    let replies =
+        sandboxes.ask(&route[0], &Call::Stop(route.clone()), &[]).cannot(format_args!("stop {name}"))?;
+    // Without an answer it has either ended by itself, or never heard us.
+    if replies.is_empty() && Sandboxes::find(&Places::find())?.running.iter().any(|run| run.route == *route) {
+        return Err(error!("{name} did not get the request to stop").remedy("try again"));
+    }
     Ok(0)
 }
 
@@ -201,6 +205,12 @@ fn directory(places: &Places, path: &Path, access: Access) -> Result<RealPath> {
         &RealPath::new("/"),
         std::path::absolute(path).cannot(format_args!("resolve \"{}\"", show(path)))?,
     );
+    if let Some(what) =
+        places.sensitivity(&trace.real, &places.key_stores().0).filter(|_| !trace.links.is_empty())
+    {
+        return Err(error!("{} leads by a link to {}, which is {what}", show(path), trace.real)
+            .remedy("if you mean it, name that path"));
+    }
     let found = trace.found.cannot(format_args!("grant {}", trace.real))?;
     match resolve::unfit(&trace.real, found, access)
         .or((found != FileType::Directory).then_some("it is not a directory"))

@@ -9,6 +9,7 @@ use std::path::Path;
 
 use crate::plan::Plan;
 use crate::policy::path::RealPath;
+use crate::policy::trace::is_locked_by_caller;
 use crate::policy::{Access, Policy};
 
 /// Past these, a file or directory is judged by its change time.
@@ -57,6 +58,12 @@ impl Alerts {
     }
 
     pub fn report(&mut self) {
+        let paths = self.absent.iter().chain(self.watched.iter().map(|(path, _)| path));
+        for path in paths.filter(|path| is_locked_by_caller(path)) {
+            tracing::warn!(
+                "{path} can make the host run code, and is behind a closed directory; check it before you trust it"
+            );
+        }
         for path in
             std::mem::take(&mut self.absent).into_iter().filter(|path| path.symlink_metadata().is_ok())
         {

@@ -42,7 +42,7 @@ pub enum Target {
 }
 
 /// From an init to its supervisor.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub enum Event {
     /// A sub-agent has to wait for a slot.
     Queued,

@@ -141,7 +141,7 @@ fn obstacle(path: &RealPath, policy: &Policy, places: &Places) -> Option<(String
             let wider = [directory.join(".."), directory.clone()]
                 .into_iter()
                 .skip(usize::from(!directory.ends_with("bin")));
-            let key_stores = places.key_stores();
+            let (key_stores, _) = places.key_stores();
             let harmless = |path: &RealPath| {
                 places.sensitivity(path, &key_stores).is_none()
                     && !key_stores.iter().any(|store| store.starts_with(path))

@@ -3,7 +3,10 @@
 use std::os::fd::RawFd;
 
 use rustix::fs::Mode;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit, umask};
+use rustix::process::{
+    Resource, Rlimit, getpriority_process, getrlimit, setpriority_process, setrlimit, umask,
+};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use serde::{Deserialize, Serialize};
 
 use super::Descriptors;
@@ -41,6 +44,8 @@ pub struct Inheritance {
     blocked: signal::Set,
     ignored: signal::Set,
     umask: u32,
+    niceness: Option<i32>,
+    processors: Vec<usize>,
     limits: [(Option<u64>, Option<u64>); RESOURCES.len()],
 }
 
@@ -52,7 +57,16 @@ impl Inheritance {
         let most = getrlimit(Resource::Nofile).maximum;
         let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
         let callers = umask(Mode::WGRP | Mode::WOTH);
-        Self { blocked, ignored: signal::ignored(), umask: callers.bits(), limits }
+        let allowed = sched_getaffinity(None).unwrap_or_default();
+        let processors = (0..CpuSet::MAX_CPU).filter(|&processor| allowed.is_set(processor)).collect();
+        Self {
+            niceness: getpriority_process(None).ok(),
+            processors,
+            blocked,
+            ignored: signal::ignored(),
+            umask: callers.bits(),
+            limits,
+        }
     }
 
     /// The signals that end a program which has yet to set up its handlers.
@@ -74,6 +88,16 @@ impl Inheritance {
             if getrlimit(resource) != limit {
                 setrlimit(resource, limit).cannot(format_args!("set the limit {resource:?}"))?;
             }
+        }
+        // Both fail only where they would take a privilege, or the caller had nothing to pass on.
+        let _ = self.niceness.map(|niceness| setpriority_process(None, niceness));
+        let mut allowed = CpuSet::new();
+        self.processors
+            .iter()
+            .filter(|&&processor| processor < CpuSet::MAX_CPU)
+            .for_each(|&processor| allowed.set(processor));
+        if sched_getaffinity(None).is_ok_and(|current| current != allowed) {
+            let _ = sched_setaffinity(None, &allowed);
         }
         (1..=64).for_each(|number| signal::set_ignored(number, self.ignored.contains(number)));
         signal::block_only(self.blocked);

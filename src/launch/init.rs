@@ -4,17 +4,18 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
 use nix::sched::CloneFlags;
-use rustix::fs::{FileType, Mode, OFlags};
+use rustix::fs::{Mode, OFlags};
 use rustix::process::{DumpableBehavior, Signal, set_dumpable_behavior};
 
 use super::channel::{Channel, Event};
 use super::command::Command;
+use super::handed::Input;
 use super::ruleset::Ruleset;
 use super::service::{Service, Setup};
 use super::terminal::Pty;
-use super::view::{self, View};
+use super::view::View;
 use super::watch::Watch;
-use super::{Descriptors, Job, diagnose, tree, unshared};
+use super::{Descriptors, Job, diagnose, handed, tree, unshared};
 use crate::error::{Cannot, Error, Result};
 use crate::plan::{Host, Plan};
 use crate::policy::path::PathMap;
@@ -51,11 +52,12 @@ impl From<Error> for Event {
 }
 
 pub fn main(supervisor: &Channel, launch: Launch<'_>) -> u8 {
-    let last_word = start(supervisor, launch).map_or_else(Some, Service::run);
-    // Gone before we say so: the supervisor is about to look at what they left behind.
-    tree::kill_all();
-    if let Some(event) = last_word {
-        let _ = supervisor.send(&event, &[]);
+    match start(supervisor, launch) {
+        Ok(service) => service.run(),
+        Err(failure) => {
+            tree::kill_all();
+            let _ = supervisor.send(&failure, &[]);
+        }
     }
     0
 }
@@ -87,6 +89,7 @@ fn start<'a>(supervisor: &'a Channel, launch: Launch<'a>) -> Result<Service<'a>,
     // In the caller's session the command could reach its terminal and its process group.
     rustix::process::setsid().cannot("start a session")?;
     let mut ruleset = Ruleset::new(plan.landlock_abi)?;
+    let mut inputs = Vec::new();
     let (view, listener) = match plan.isolation {
         Isolation::Full => {
             if let Above::Host { .. } = above {
@@ -101,6 +104,7 @@ fn start<'a>(supervisor: &'a Channel, launch: Launch<'a>) -> Result<Service<'a>,
                 sys::kernel::raise_loopback()
                     .map_err(|cause| diagnose::first_use("bring up the loopback interface", cause))?;
             }
+            inputs.extend(descriptors.iter_mut().filter_map(|(_, fd)| Input::confine(fd, &policy)));
             View::enter(&plan.steps, disowned, &mut ruleset).map(|(view, listener)| (Some(view), listener))?
         }
         Isolation::Landlock => {
@@ -113,7 +117,7 @@ fn start<'a>(supervisor: &'a Channel, launch: Launch<'a>) -> Result<Service<'a>,
     sys::environment::wipe();
     let _ = rustix::thread::set_name(c"sandbox-init");
     for (_, fd) in &mut descriptors {
-        own_device(fd).cannot("reopen a device")?;
+        handed::own_device(fd).cannot("reopen a device")?;
         ruleset.allow_reopening(fd.as_fd());
     }
     let pty = job
@@ -141,32 +145,9 @@ fn start<'a>(supervisor: &'a Channel, launch: Launch<'a>) -> Result<Service<'a>,
     supervisor.send(&Event::Started, &ends).cannot("reach the supervisor")?;
     let terminal = pty.map(|pty| pty.follower);
     Ok(Service::new(
-        Setup { supervisor, policy, host, gaps, job, view, watch, signals, command, terminal },
+        Setup { supervisor, policy, host, gaps, job, view, watch, signals, command, inputs, terminal },
         plan,
         listener,
         above,
     ))
-}
-
-/// Swaps the host's `/dev/null` and its kin for the view's, whose mode root cannot change.
-fn own_device(fd: &mut OwnedFd) -> io::Result<()> {
-    let stat = rustix::fs::fstat(&fd)?;
-    if FileType::from_raw_mode(stat.st_mode) != FileType::CharacterDevice
-        || rustix::fs::major(stat.st_rdev) != 1
-    {
-        return Ok(());
-    }
-    let path = match rustix::fs::minor(stat.st_rdev) {
-        3 => "/dev/null",
-        5 => "/dev/zero",
-        7 => "/dev/full",
-        8 => "/dev/random",
-        9 => "/dev/urandom",
-        _ => return Ok(()),
-    };
-    *fd = view::open_device(
-        path,
-        rustix::fs::fcntl_getfl(&fd)? & (OFlags::RWMODE | OFlags::APPEND | OFlags::NONBLOCK),
-    )?;
-    Ok(())
 }

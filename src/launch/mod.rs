@@ -16,6 +16,7 @@ pub mod diagnose;
 mod disown;
 mod door;
 mod graft;
+mod handed;
 mod inheritance;
 mod init;
 mod relay;

@@ -74,6 +74,8 @@ const SET_MODE: &[(c_long, u8)] = &[
 pub struct Filter {
     /// For root, whose setuid file in a grant would be a way to root for every user of the host.
     pub forbid_set_id: bool,
+    /// The filter cannot tell a file from a directory, where the bit is harmless.
+    pub allow_set_gid: bool,
     pub allow_userns: bool,
     // These three stand in for namespaces where there are none.
     pub forbid_network: bool,
@@ -100,7 +102,7 @@ impl Filter {
             (true, "terminal injection"),
             (true, "foreign ABIs"),
             (!self.allow_userns, "new namespaces"),
-            (self.forbid_set_id, "setuid and setgid modes"),
+            (self.forbid_set_id, if self.allow_set_gid { "setuid modes" } else { "setuid and setgid modes" }),
             (self.forbid_network, "network sockets"),
             (self.forbid_unix_sockets, "unix sockets but connected pairs"),
             (self.forbid_ipc, "System V and POSIX IPC"),
@@ -175,7 +177,7 @@ impl Filter {
             rules.insert(SYS_unshare, any_bit(0, (NEW_NAMESPACES | CLONE_NEWTIME) as u32)?);
         }
         for &(call, index) in SET_MODE.iter().filter(|_| self.forbid_set_id) {
-            rules.insert(call, any_bit(index, S_ISUID | S_ISGID)?);
+            rules.insert(call, any_bit(index, if self.allow_set_gid { S_ISUID } else { S_ISUID | S_ISGID })?);
         }
         Ok(rules)
     }

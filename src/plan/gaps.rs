@@ -23,6 +23,10 @@ pub fn of_run(policy: &Policy, host: &Host) -> Vec<Gap> {
         gaps.retain(|gap| *gap == Gap::Truncate);
         gaps.extend((host.landlock_abi < 6).then_some(Gap::HostSignals).into_iter().chain(OF_LANDLOCK_ALONE));
     }
+    gaps.extend(
+        Some(Gap::SetgidFiles)
+            .filter(|gap| (host.is_root() || host.gid == 0) && policy.accepted_gaps.contains(gap)),
+    );
     let mut system =
         policy.grants.iter().filter(|(_, grant)| grant.role == Role::System).map(|(path, _)| path);
     let is_owned = |path: &crate::policy::path::RealPath| {
@@ -69,6 +73,7 @@ pub fn describe(gap: Gap) -> (&'static str, &'static str) {
             FULL,
         ),
         Gap::SubagentLimits => ("sub-agents are not queued, and nothing makes them keep to max_depth", FULL),
+        Gap::SetgidFiles => ("the command can leave setgid files of the root group", "do not accept it"),
         Gap::DirectoryFd => (
             "a directory passed as a descriptor leads around hide and protect, and to the modes of any file",
             "--grant the directory instead",

@@ -173,6 +173,7 @@ impl Plan {
             (policy.network.value != Network::Host, isolation == Isolation::Landlock);
         let filter = filter::Filter {
             forbid_set_id: host.uid == 0 || host.gid == 0,
+            allow_set_gid: policy.accepted_gaps.contains(&crate::policy::Gap::SetgidFiles),
             allow_userns: policy.allow_userns.value,
             forbid_network: is_shared && own_network,
             forbid_unix_sockets: is_shared && host.landlock_abi < 9,

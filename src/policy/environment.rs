@@ -20,6 +20,7 @@ pub struct Variables {
     /// Added at the end of `PATH`, so that nothing in them can stand in for a host program.
     pub path: Vec<OsString>,
     pub git_config_is_protected: bool,
+    pub user_chooses_push: bool,
 }
 
 impl Variables {
@@ -75,8 +76,9 @@ pub fn build(policy: &Policy, run_dir: &RealPath) -> Environment {
         let given = env
             .get(OsStr::new("GIT_CONFIG_COUNT"))
             .and_then(|count| count.value.to_str()?.parse::<u16>().ok());
+        let push = (!policy.variables.user_chooses_push).then_some(("push.default", "current"));
         for (index, (key, value)) in (u32::from(given.unwrap_or(0))..)
-            .zip([("push.default", "current"), ("branch.autoSetupMerge", "false")])
+            .zip(push.into_iter().chain([("branch.autoSetupMerge", "false")]))
         {
             env.insert(format!("GIT_CONFIG_KEY_{index}").into(), ours(key.as_ref()));
             env.insert(format!("GIT_CONFIG_VALUE_{index}").into(), ours(value.as_ref()));

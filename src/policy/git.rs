@@ -12,7 +12,10 @@ use super::trace::{Trace, Tracer};
 use crate::error::{Cannot, Result, error};
 
 /// More than any real checkout has. An agent can write in `.git`, so the walk needs an end.
-const MAX_DIRECTORIES: usize = 4096;
+const MAX_DIRECTORIES: usize = 16384;
+/// The parts of a git directory that are large, and hold no other.
+const BULK: [&str; 5] = ["objects", "refs", "logs", "lfs", "rr-cache"];
+const MAX_INCLUDES: usize = 64;
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
 #[derive(Default)]
@@ -25,6 +28,8 @@ pub struct Checkout {
     pub worktrees: Vec<(RealPath, RealPath)>,
     /// What the repository's configuration takes hooks or further settings from.
     pub also_trusted: Vec<RealPath>,
+    /// See [`chooses_push`].
+    pub chooses_push: bool,
 }
 
 impl Checkout {
@@ -37,28 +42,28 @@ impl Checkout {
             own
         };
         checkout.note_trusted(tracer, top, &repository);
-        let mut pending = vec![repository];
+        // A submodule's name may hold slashes, so its git directory lies at any depth. It may even
+        // lie below what looks like another's, because an agent can make any directory look like one.
+        let mut pending = vec![repository.join("modules"), repository.join("worktrees")];
+        checkout.git_dirs.push(repository);
         let mut budget = MAX_DIRECTORIES;
-        while let Some(git_dir) = pending.pop() {
-            let mut groups = vec![git_dir.join("modules"), git_dir.join("worktrees")];
-            while let Some(group) = groups.pop() {
-                let children = tracer.children(&group).cannot(format_args!("list {group}"))?;
-                for (name, _) in children.iter().filter(|(_, file_type)| file_type.is_dir()) {
-                    budget = budget.checked_sub(1).ok_or_else(|| {
-                        error!("{top} has more than {MAX_DIRECTORIES} submodule and worktree directories to guard")
-                    })?;
-                    // A submodule's name may hold slashes, so its git directory lies at any depth.
-                    let child = group.join(name);
-                    if ["config", "commondir"].iter().any(|file| tracer.file_type(&child.join(file)).is_ok())
-                    {
-                        checkout.follow_worktree(tracer, &child);
-                        pending.push(child);
-                    } else {
-                        groups.push(child);
-                    }
+        while let Some(group) = pending.pop() {
+            let children = tracer.children(&group).cannot(format_args!("list {group}"))?;
+            for (name, _) in children.iter().filter(|(_, file_type)| file_type.is_dir()) {
+                budget = budget.checked_sub(1).ok_or_else(|| {
+                    error!("{top} has more than {MAX_DIRECTORIES} directories of submodules and worktrees")
+                })?;
+                let child = group.join(name);
+                if ["config", "commondir"]
+                    .iter()
+                    .any(|file| tracer.file_type(&child.join(file)).is_ok_and(FileType::is_file))
+                {
+                    checkout.add_git_dir(tracer, &child);
+                } else if checkout.git_dirs.contains(&group) && BULK.iter().any(|bulk| name == bulk) {
+                    continue;
                 }
+                pending.push(child);
             }
-            checkout.git_dirs.push(git_dir);
         }
         Ok(checkout)
     }
@@ -67,17 +72,28 @@ impl Checkout {
         tops.iter().map(|top| Ok((top.clone(), Self::at(tracer, top)?))).collect()
     }
 
+    /// Notes the files outside `git_dir` that its hooks and its configuration lead to.
     fn note_trusted(&mut self, tracer: &Tracer, top: &RealPath, git_dir: &RealPath) {
-        let Some(config) = read(tracer, &git_dir.join("config")).and_then(|text| parse_config(&text)) else {
-            return;
-        };
-        let hooks = config.string("core.hooksPath").map(|path| (top, path));
-        let includes = config.strings("include.path").into_iter().flatten().map(|path| (git_dir, path));
-        let routes = hooks
-            .into_iter()
-            .chain(includes)
-            .flat_map(|(start, path)| tracer.trace(start, OsStr::from_bytes(&path)).into_route());
-        self.also_trusted.extend(routes);
+        let hooks = git_dir.join("hooks");
+        for (name, _) in
+            tracer.children(&hooks).unwrap_or_default().iter().filter(|(_, file_type)| file_type.is_symlink())
+        {
+            self.also_trusted.extend(tracer.trace(&hooks, name).into_route());
+        }
+        let mut files = vec![git_dir.join("config"), git_dir.join("config.worktree")];
+        for index in 0..MAX_INCLUDES {
+            let Some(file) = files.get(index).cloned() else { break };
+            let Some(config) = read(tracer, &file).and_then(|text| parse_config(&text)) else { continue };
+            self.chooses_push |= chooses_push(&config);
+            let hooks =
+                config.string("core.hooksPath").map(|path| tracer.trace(top, OsStr::from_bytes(&path)));
+            self.also_trusted.extend(hooks.into_iter().flat_map(Trace::into_route));
+            for path in includes(&config) {
+                let trace = tracer.trace(&file.join(".."), OsStr::from_bytes(&path));
+                files.push(trace.real.clone());
+                self.also_trusted.extend(trace.into_route());
+            }
+        }
     }
 
     /// The git directory that `top/.git` leads to.
@@ -93,9 +109,11 @@ impl Checkout {
         }
     }
 
-    fn follow_worktree(&mut self, tracer: &Tracer, git_dir: &RealPath) {
+    fn add_git_dir(&mut self, tracer: &Tracer, git_dir: &RealPath) {
+        self.git_dirs.push(git_dir.clone());
         if let Some(pointer) = back_pointer(tracer, git_dir) {
             let pointer = self.note_links(pointer);
+            self.note_trusted(tracer, &pointer.real.join(".."), git_dir);
             if matches!(pointer.found, Ok(FileType::RegularFile)) {
                 self.pointers.push(pointer.real.clone());
             }
@@ -160,4 +178,20 @@ fn read_pointer(tracer: &Tracer, path: &RealPath, prefix: &str) -> Option<PathBu
 pub fn parse_config(bytes: &[u8]) -> Option<gix_config::File> {
     gix_config::File::from_bytes_no_includes(bytes, gix_config::file::Metadata::api(), Default::default())
         .ok()
+}
+
+/// The files that `config` includes, whatever their conditions.
+pub fn includes(config: &gix_config::File) -> impl Iterator<Item = Vec<u8>> {
+    let is_include =
+        |name: &[u8]| name.eq_ignore_ascii_case(b"include") || name.eq_ignore_ascii_case(b"includeIf");
+    config
+        .sections()
+        .filter(move |section| is_include(section.header().name()))
+        .flat_map(|section| section.values("path"))
+        .map(Into::into)
+}
+
+/// Whether `config` sends a plain `git push` somewhere other than the branch of the same name.
+pub fn chooses_push(config: &gix_config::File) -> bool {
+    config.string("push.default").is_some_and(|choice| choice != "simple" && choice != "current")
 }

@@ -7,7 +7,7 @@ use std::path::Path;
 use rustix::fs::FileType;
 
 use super::path::RealPath;
-use super::trace::{Trace, Tracer};
+use super::trace::{Trace, Tracer, is_locked_by_caller};
 use crate::error::{Cannot, Result, error};
 use crate::sys::kernel;
 use crate::text::show;
@@ -35,6 +35,9 @@ pub fn expand(tracer: &Tracer, start: &RealPath, pattern: &Path) -> Result<Vec<T
     let mut found = Vec::new();
     let mut pending = vec![(tracer.trace(start, ""), parts.as_slice())];
     while let Some((here, parts)) = pending.pop() {
+        if here.found.is_err() && is_locked_by_caller(&tracer.locate(&here.real)) {
+            return here.found.map(|_| Vec::new()).cannot(format_args!("look at {} for a glob", here.real));
+        }
         let [part, rest @ ..] = parts else {
             found.extend(here.found.is_ok().then_some(here));
             continue;

@@ -53,29 +53,27 @@ pub struct Guards {
 
 /// Expands `entries` against the file system.
 pub fn expand(tracer: &Tracer, entries: &[Entry], checkouts: &PathMap<Checkout>) -> Result<Guards> {
-    let mut found: Vec<(&Entry, RealPath)> = Vec::new();
+    let mut found: Vec<(&Entry, Guard, RealPath)> = Vec::new();
     for entry in entries {
         let anchors: Vec<_> =
             entry.anchor.as_ref().map_or_else(|| checkouts.keys().collect(), |anchor| vec![anchor]);
         for anchor in anchors {
-            found.extend(
-                paths_of(tracer, entry, anchor, checkouts.get(anchor))?.into_iter().map(|path| (entry, path)),
-            );
+            let paths = paths_of(tracer, entry, anchor, checkouts.get(anchor))?;
+            found.extend(paths.into_iter().map(|(guard, path)| (entry, guard, path)));
         }
     }
     // Within a layer the more specific entry wins, and at the same path a lift does.
-
-    found.sort_by_key(|(entry, path)| (entry.layer, path.as_os_str().len(), entry.guard.lifts()));
+    found.sort_by_key(|(entry, guard, path)| (entry.layer, path.as_os_str().len(), guard.lifts()));
 
     let mut guards = Guards::default();
     // Usually tracked, as `.githooks` is, so git must be able to replace them.
     let trusted = checkouts.values().flat_map(|checkout| &checkout.also_trusted);
     guards.alerts.extend(trusted.map(|path| (path.clone(), Source::rule("named in git's configuration"))));
-    for (entry, path) in found {
+    for (entry, guard, path) in found {
         let source = entry.source.clone();
-        match entry.guard {
-            Guard::Hide | Guard::Unhide => guards.hidden.set(path, !entry.guard.lifts(), source),
-            Guard::Protect | Guard::Unprotect => guards.protected.set(path, !entry.guard.lifts(), source),
+        match guard {
+            Guard::Hide | Guard::Unhide => guards.hidden.set(path, !guard.lifts(), source),
+            Guard::Protect | Guard::Unprotect => guards.protected.set(path, !guard.lifts(), source),
             Guard::Alert => drop(guards.alerts.insert(path, source)),
         }
     }
@@ -87,7 +85,7 @@ fn paths_of(
     entry: &Entry,
     anchor: &RealPath,
     checkout: Option<&Checkout>,
-) -> Result<Vec<RealPath>> {
+) -> Result<Vec<(Guard, RealPath)>> {
     let pattern = Path::new(&entry.pattern);
     let mut paths = Vec::new();
     let mut traces: Vec<Trace> = Vec::new();
@@ -99,7 +97,7 @@ fn paths_of(
             }
             // Guarding a git directory is no use if git can be sent to another.
             if matches!(entry.guard, Guard::Protect | Guard::Alert) {
-                paths.extend(checkout.pointers.iter().cloned());
+                paths.extend(checkout.pointers.iter().map(|pointer| (entry.guard, pointer.clone())));
             }
         }
         _ => traces = glob::expand(tracer, anchor, pattern)?,
@@ -107,13 +105,14 @@ fn paths_of(
     for trace in traces {
         let leaves_by_link =
             checkout.is_some() && trace.links.iter().any(|(link, _)| link.starts_with(anchor));
-        match entry.guard {
-            // A link that could be replaced would lead the host to another file.
-            Guard::Protect | Guard::Alert => paths.extend(trace.into_route()),
-            // A link that an agent left must not steer a lift to a guarded path elsewhere.
-            Guard::Unhide | Guard::Unprotect if leaves_by_link && !trace.real.is_below(anchor) => {}
-            _ => paths.push(trace.real),
+        // A link that an agent left must not steer a lift to a guarded path elsewhere.
+        if entry.guard.lifts() && leaves_by_link && !trace.real.is_below(anchor) {
+            continue;
         }
+        // A link that could be replaced would lead the host, or the next run, to another file.
+        let for_links = if entry.guard == Guard::Hide { Guard::Protect } else { entry.guard };
+        let links = trace.links.into_iter().filter(|_| entry.guard != Guard::Unhide);
+        paths.extend(links.map(|(link, _)| (for_links, link)).chain([(entry.guard, trace.real)]));
     }
     Ok(paths)
 }

@@ -212,6 +212,8 @@ pub enum Gap {
     RootOnlyFiles,
     /// A directory that is passed as a descriptor leads around the mounts, so around hide and protect.
     DirectoryFd,
+    /// A root caller can set the setgid bit, which work in setgid directories needs.
+    SetgidFiles,
     /// With Landlock alone, the caller's other processes can be signalled.
     HostSignals,
     /// With Landlock alone, what `base` protects is only watched.

@@ -155,8 +155,11 @@ impl Places {
         self.xdg("XDG_CACHE_HOME", ".cache")
     }
 
-    pub fn key_stores(&self) -> Vec<RealPath> {
-        KEY_STORES.iter().map(|store| self.tracer.trace(&self.home.real, store).real).collect()
+    /// Where the key stores really are, and the links that lead there.
+    pub fn key_stores(&self) -> (Vec<RealPath>, Vec<RealPath>) {
+        let traces = KEY_STORES.iter().map(|store| self.tracer.trace(&self.home.real, store));
+        let (stores, links): (_, Vec<_>) = traces.map(|trace| (trace.real, trace.links)).unzip();
+        (stores, links.into_iter().flatten().map(|(link, _)| link).collect())
     }
 
     /// Why `path` is too much to grant without naming it, if it is.

@@ -102,7 +102,7 @@ impl Tracer {
         }
     }
 
-    /// The entries of a directory, with their types. Nothing, if it is missing or not ours to enter.
+    /// The entries of a directory, with their types. Nothing, if it is missing, or somebody else's and closed to us.
     pub fn children(&self, directory: &RealPath) -> io::Result<Vec<(OsString, std::fs::FileType)>> {
         let location = self.locate(directory);
         match std::fs::read_dir(&location) {
@@ -110,8 +110,25 @@ impl Tracer {
                 entries.map(|entry| entry.and_then(|e| Ok((e.file_name(), e.file_type()?)))).collect()
             }
             // One that can be entered and not listed may hold anything, so that stays an error.
-            Err(_) if rustix::fs::stat(location.join(".")).is_err() => Ok(Vec::new()),
+            Err(_)
+                if rustix::fs::stat(location.join(".")).is_err()
+                    && !is_locked_by_caller(&location.join(".")) =>
+            {
+                Ok(Vec::new())
+            }
             Err(cause) => Err(cause),
         }
     }
+}
+
+/// Whether `path` is behind a directory that the caller has closed, and so a command could open again.
+pub fn is_locked_by_caller(path: &Path) -> bool {
+    use rustix::fs::{StatVfsMountFlags, lstat, statvfs};
+    let barrier =
+        || path.components().as_path().ancestors().find_map(|above| Some((above, lstat(above).ok()?)));
+    matches!(lstat(path), Err(rustix::io::Errno::ACCESS))
+        && barrier().is_some_and(|(above, stat)| {
+            stat.st_uid == rustix::process::geteuid().as_raw()
+                && statvfs(above).is_ok_and(|mount| !mount.f_flag.contains(StatVfsMountFlags::RDONLY))
+        })
 }

@@ -42,7 +42,7 @@ fn sift_run(run: &OwnedFd, path: &Path, depth: usize, work: &mut Vec<PathBuf>) {
     let _ = unlinkat(run, "socket", AtFlags::empty());
     let unsaved: Vec<_> = super::carry::unsaved(run).iter().map(|place| path.join(place)).collect();
     for name in ["home", "tmp"] {
-        sift_top(run, &path.join(name), depth, &unsaved, work);
+        sift_top(run, &path.join(name), depth, true, &unsaved, work);
     }
     // Its sub-agents' runs, at sub/runs/NAME and sub/kept/NAME.
     each_child(run, &path.join("sub"), depth, work, &|store, path, work| {
@@ -81,18 +81,26 @@ fn each_child(
 
 /// Sifts a private directory, or one that was made in it on the way to a grant.
 /// `unsaved` are work whatever their names.
-fn sift_top(parent: &OwnedFd, path: &Path, depth: usize, unsaved: &[PathBuf], work: &mut Vec<PathBuf>) {
+fn sift_top(
+    parent: &OwnedFd,
+    path: &Path,
+    depth: usize,
+    is_at_top: bool,
+    unsaved: &[PathBuf],
+    work: &mut Vec<PathBuf>,
+) {
     each_child(parent, path, depth, work, &|directory, path, work| {
         let name = path.file_name().unwrap_or_default();
         let Ok(stat) = statat(directory, name, AtFlags::SYMLINK_NOFOLLOW) else { return };
-        let is_scratch = SCRATCH.iter().any(|pattern| matches(pattern.as_ref(), name));
+
+        let is_scratch = is_at_top && SCRATCH.iter().any(|pattern| matches(pattern.as_ref(), name));
         // The view marks the directories that lead to a writable grant with the sticky bit.
         let is_marked = FileType::from_raw_mode(stat.st_mode).is_dir()
             && [0o1700, 0o1755].contains(&(stat.st_mode & 0o7777));
         if unsaved.iter().any(|file| file == path) {
             work.push(path.to_owned());
         } else if is_marked || unsaved.iter().any(|file| file.starts_with(path)) {
-            sift_top(directory, path, depth + 1, unsaved, work);
+            sift_top(directory, path, depth + 1, false, unsaved, work);
         } else if !is_scratch && holds_work(directory, name, depth) || remove(directory, name, depth).is_err()
         {
             work.push(path.to_owned());

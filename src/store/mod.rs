@@ -152,7 +152,10 @@ impl Store {
     /// Finishes the runs whose supervisor was killed.
     pub fn sweep_and_report(&self) {
         for run in self.names().iter().filter_map(|name| self.lock(name).ok()) {
-            self.finish(run).iter().flatten().for_each(Kept::report_killed);
+            match self.finish(run) {
+                Ok(kept) => kept.iter().for_each(Kept::report_killed),
+                Err(error) => tracing::warn!("{error}"),
+            }
         }
     }
 }

@@ -24,6 +24,7 @@ mod live;
 mod namespaces;
 mod narrowing;
 mod network;
+mod next_run;
 mod process;
 mod profiles;
 mod real_work;

@@ -72,7 +72,7 @@ impl Service<'_> {
             Call::Stop(route) => match route.split_first() {
                 Some((first, [])) if first == name => {
                     let _ = caller.send(&Reply::Done(route, None), &[]);
-                    self.tell(&Event::Stopping);
+                    self.outbox.push(Event::Stopping);
                     self.ask_tree_to_end();
                     self.stoppers.extend((self.stoppers.len() < MAX_STOPPERS).then_some(caller));
                 }
@@ -128,9 +128,9 @@ impl Service<'_> {
         // A child gets the directory as it stands in our view, with our guards on it.
         let placed = view::open(&view.root, &addition.path).cannot("pass it on to sub-agents")?;
         let absent = plan.absent.iter().filter(|path| path.starts_with(&addition.path));
-        absent.for_each(|path| self.tell(&Event::Absent(path.clone())));
+        absent.for_each(|path| self.outbox.push(Event::Absent(path.clone())));
         let alerts = addition.guards.alerts.keys().filter(|_| access == Some(Access::Write));
-        alerts.for_each(|path| self.tell(&Event::Alert(path.clone())));
+        alerts.for_each(|path| self.outbox.push(Event::Alert(path.clone())));
 
         let parcel = || Ok(vec![channel::pack(&addition)?, view::clone_tree(&placed)?]);
         self.children

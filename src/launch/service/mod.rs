@@ -1,6 +1,7 @@
 //! What init does while the command runs: one loop, in which nothing waits for anyone.
 
 mod answers;
+mod outbox;
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant, SystemTime};
@@ -8,10 +9,12 @@ use std::time::{Duration, Instant, SystemTime};
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Pid, WaitOptions};
 
+use self::outbox::Outbox;
 use super::channel::{Channel, Event, Incoming, Order, Target};
 use super::children::{Ancestry, Children};
 use super::door::{Door, Side};
 use super::graft::Grafter;
+use super::handed::Input;
 use super::init::Above;
 use super::view::View;
 use super::watch::Watch;
@@ -35,12 +38,14 @@ pub struct Setup<'a> {
     pub watch: Watch,
     pub signals: signal::Queue,
     pub command: Pid,
+    pub inputs: Vec<Input>,
     pub terminal: Option<OwnedFd>,
 }
 
 pub struct Service<'a> {
     sandbox: Setup<'a>,
     started: SystemTime,
+    outbox: Outbox,
     door: Door,
     /// Our parent's init, if we are a sub-agent.
     parent: Option<Channel>,
@@ -72,6 +77,7 @@ impl<'a> Service<'a> {
                 .and_then(|timeout| Instant::now().checked_add(timeout.value)),
             sandbox,
             started: SystemTime::now(),
+            outbox: Outbox::default(),
             door,
             parent,
             children: Children::new(proc),
@@ -81,16 +87,21 @@ impl<'a> Service<'a> {
         }
     }
 
-    /// Returns the last event, unless the supervisor is gone.
-    pub fn run(mut self) -> Option<Event> {
+    pub fn run(mut self) {
         let last_word = self.serve();
-        // The kernel closes what we hold when we exit: after the tree has gone, and without lingering.
+        // Gone before we say so: the supervisor is about to look at what they left behind.
+        tree::kill_all();
+        self.sandbox.inputs.iter().for_each(Input::hand_back);
+        last_word.into_iter().for_each(|event| self.outbox.push(event));
+        self.outbox.drain(self.sandbox.supervisor);
+        // The kernel closes what we hold when we exit, and then nothing can linger.
         std::mem::forget(self);
-        last_word
     }
 
+    /// Returns the last event, unless the supervisor is gone.
     fn serve(&mut self) -> Option<Event> {
         loop {
+            self.outbox.flush(self.sandbox.supervisor);
             self.wait();
             // One of each kind at a time, so that a flood of one cannot starve the others.
             self.sandbox.signals.take();
@@ -103,7 +114,7 @@ impl<'a> Service<'a> {
                 Incoming::Closed => return None,
             }
             match self.sandbox.view.as_ref().map_or(Ok(Vec::new()), |view| self.sandbox.watch.attend(view)) {
-                Ok(events) => events.iter().for_each(|event| self.tell(event)),
+                Ok(events) => events.into_iter().for_each(|event| self.outbox.push(event)),
                 Err(error) => return Some(Event::Lost(error)),
             }
             self.answer_calls();
@@ -113,7 +124,7 @@ impl<'a> Service<'a> {
                 if self.ending {
                     tree::signal_all(libc::SIGKILL);
                 } else {
-                    self.tell(&Event::TimedOut);
+                    self.outbox.push(Event::TimedOut);
                     self.ask_tree_to_end();
                 }
             }
@@ -125,14 +136,11 @@ impl<'a> Service<'a> {
         let sources =
             [signals.as_fd(), supervisor.as_fd()].into_iter().chain(self.parent.as_ref().map(AsFd::as_fd));
         let sources = sources.chain(watch.source()).chain(self.door.sources()).map(|fd| (fd, PollFlags::IN));
-        let sources = sources.chain(self.children.sources());
+        let unsent = (!self.outbox.is_empty()).then(|| (supervisor.as_fd(), PollFlags::OUT));
+        let sources = sources.chain(self.children.sources()).chain(unsent);
         let mut fds: Vec<_> = sources.map(|(fd, flags)| PollFd::from_borrowed_fd(fd, flags)).collect();
         let wake = self.deadline.into_iter().chain(watch.due()).chain(self.children.due()).min();
         wait_for(&mut fds, wake.map(|wake| wake.saturating_duration_since(Instant::now())));
-    }
-
-    fn tell(&self, event: &Event) {
-        let _ = self.sandbox.supervisor.send(event, &[]);
     }
 
     /// Collects every process that has ended. Returns the command's status if it is among them.
@@ -140,8 +148,8 @@ impl<'a> Service<'a> {
         let options = WaitOptions::NOHANG | WaitOptions::UNTRACED | WaitOptions::CONTINUED;
         while let Ok(Some((pid, status))) = rustix::process::wait(options) {
             match (pid == self.sandbox.command, status.stopping_signal(), status.continued()) {
-                (true, Some(number), _) => self.tell(&Event::Stopped(number)),
-                (true, None, true) => self.tell(&Event::Continued),
+                (true, Some(number), _) => self.outbox.push(Event::Stopped(number)),
+                (true, None, true) => self.outbox.push(Event::Continued),
                 (true, None, false) => return Some(status.as_raw()),
                 (false, None, false) => self.children.ended(pid),
                 // Before Landlock had scopes, a command can stop a child's init, and the child's

@@ -8,7 +8,7 @@ use rustix::fs::FileType;
 
 use super::Resolver;
 use super::admit::Wish;
-use crate::policy::git::{parse_config, read};
+use crate::policy::git::{chooses_push, includes, parse_config, read};
 use crate::policy::path::RealPath;
 use crate::policy::trace::Trace;
 use crate::policy::{Access, Grant, Role, Skipped, Source};
@@ -88,14 +88,8 @@ impl Resolver<'_> {
                 Some(tracer.trace(&home, path))
                     .filter(|trace| self.places.sensitivity(&trace.real, &self.key_stores).is_none())
             };
-            let includes = config.sections().filter(|section| {
-                ["include", "includeif"]
-                    .iter()
-                    .any(|name| section.header().name().eq_ignore_ascii_case(name.as_bytes()))
-            });
-            for path in
-                includes.flat_map(|section| section.values("path")).map(|value| locate(&value, &directory))
-            {
+            self.policy.variables.user_chooses_push |= chooses_push(&config);
+            for path in includes(&config).map(|value| locate(&value, &directory)) {
                 pending.extend(follow(&path).map(|trace| (trace, path.with_file_name(""))));
             }
             let named = FILE_SETTINGS

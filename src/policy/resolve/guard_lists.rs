@@ -10,7 +10,7 @@ use crate::policy::git::Checkout;
 use crate::policy::guards::{self, Entry, Guard};
 use crate::policy::path::{RealPath, Tree};
 use crate::policy::profile::{Layer, Origin};
-use crate::policy::{Access, Grant, Isolation, OWN_CONFIG, OWN_STATE, Role, Source};
+use crate::policy::{Access, Grant, Isolation, OWN_CONFIG, OWN_STATE, Role, Source, catalog};
 
 impl Resolver<'_> {
     pub(super) fn guards(&mut self) -> Result<()> {
@@ -99,7 +99,12 @@ impl Resolver<'_> {
     /// Hides each key store, but for what a grant names.
     fn key_store_entries(&self) -> Vec<Entry> {
         let inherited = self.parent.filter(|_| self.policy.inherit_grants.value.access().is_some());
-        let mut entries = Vec::new();
+        // Without its link, a store would be an ordinary directory to the next run.
+        let links = self
+            .key_store_links
+            .iter()
+            .map(|link| Entry::exact(Guard::Protect, link.clone(), 0, "a link to a key store"));
+        let mut entries: Vec<_> = links.collect();
         for store in &self.key_stores {
             entries.push(Entry::exact(Guard::Hide, store.clone(), 0, "a key store"));
             let inherited = inherited
@@ -118,8 +123,10 @@ impl Resolver<'_> {
     fn guard_our_own(&mut self) {
         let trace = |path: &Path| self.places.tracer.trace(&RealPath::new("/"), path);
         for directory in self.places.config_directories() {
-            for path in trace(&directory.join("profiles")).into_route().chain(trace(&directory).into_route())
-            {
+            let profiles = directory.join("profiles");
+            // A profile may be a link into a checkout of dotfiles.
+            let places = catalog::files_in(&profiles).chain([profiles, directory]);
+            for path in places.flat_map(|place| trace(&place).into_route()) {
                 self.policy.protected.set(path, true, Source::rule(OWN_CONFIG));
             }
         }

@@ -42,7 +42,8 @@ pub fn resolve(
         Some(parent) if profiles.is_empty() => like(parent),
         _ => empty(profiles, places),
     };
-    let mut resolver = Resolver { layers: &layers, places, parent, key_stores: places.key_stores(), policy };
+    let (key_stores, key_store_links) = places.key_stores();
+    let mut resolver = Resolver { layers: &layers, places, parent, key_stores, key_store_links, policy };
     resolver.settings();
     resolver.variables()?;
     let working_dir = resolver.working_dir()?;
@@ -119,6 +120,7 @@ struct Resolver<'a> {
     places: &'a Places,
     parent: Option<&'a Policy>,
     key_stores: Vec<RealPath>,
+    key_store_links: Vec<RealPath>,
     policy: Policy,
 }
 

@@ -54,6 +54,15 @@ impl Resolver<'_> {
             .map_err(|error| error.remedy(remedy))?;
         if source.is_flag() {
             self.check_roots(&trace.real)?;
+        } else if let (Ok(here), true) = (launch_dir(), Path::new(&written).is_relative())
+            && let Some((link, _)) =
+                trace.links.iter().find(|(link, _)| link.starts_with(&here) && !trace.real.starts_with(&here))
+        {
+            return Err(error!(
+                "{source}: the link {link}, which a sandbox can write, leads working_dir to {}",
+                trace.real
+            )
+            .remedy(format!("if you mean it, add: --cwd {}", quote(&*trace.real))));
         }
         // Whoever chose the directory chose its links too, so they are not held against it.
         self.policy.links.extend(std::mem::take(&mut trace.links));
