@@ -28,6 +28,13 @@ pub fn run(options: Options, argv: Vec<OsString>) -> Result<u8> {
     let Outcome { ending, unsaved } = sandbox.run(&places, name.as_deref(), argv.clone(), descriptors)?;
     Ok(match ending {
         Ending::Exited(0) if unsaved => UNSAVED,
+        // A script's `#!/usr/bin/env` starts, and only then finds its interpreter missing.
+        Ending::Exited(NOT_FOUND) => {
+            diagnose::missing_program(&argv[0], &sandbox.policy, &places)
+                .iter()
+                .for_each(|error| tracing::error!("{error}"));
+            NOT_FOUND
+        }
         Ending::Exited(status) => status,
         Ending::Signalled(number) => die_by(number),
         Ending::TimedOut => {

@@ -94,42 +94,42 @@ pub fn step(step: &Step, cause: io::Error) -> Error {
 
 /// Why the command could not be exec'd, looking from outside the sandbox.
 pub fn exec(name: &OsStr, errno: i32, policy: &Policy, places: &Places) -> Error {
-    let search_path = environment::build(policy, &RealPath::new("/"))
-        .remove(OsStr::new("PATH"))
-        .map(|path| path.value)
-        .unwrap_or_default();
-    let mut wanted = name.to_owned();
-    // The program, then its `#!` interpreter, and so on.
-    for _ in 0..4 {
-        let traces = candidates(&wanted, &search_path)
-            .into_iter()
-            .map(|path| places.tracer.trace(&policy.working_dir.value, path));
-        let Some(trace) = traces.into_iter().find(|trace| matches!(trace.found, Ok(FileType::RegularFile)))
-        else {
-            if wanted != name {
-                return error!(
-                    "cannot run `{}`: its interpreter {} does not exist",
-                    show(name),
-                    show(&wanted)
-                );
-            }
-            break;
-        };
-        let program = trace.real.clone();
-        if let Some((what, remedy)) = trace.into_route().find_map(|path| obstacle(&path, policy, places)) {
-            return error!("cannot run `{}`: {what}", show(name)).remedy(format!("allow it with: {remedy}"));
-        }
-        match interpreter(&program) {
-            Some(interpreter) => wanted = interpreter,
-            None => break,
-        }
-    }
     let why = if errno == libc::ENOENT {
         "not found".to_owned()
     } else {
         reason(io::Error::from_raw_os_error(errno))
     };
-    error!("cannot run `{}`: {why}", show(name))
+    missing_program(name, policy, places).unwrap_or_else(|| error!("cannot run `{}`: {why}", show(name)))
+}
+
+/// What the command, or its `#!` interpreter, or that one's, lacks inside the sandbox.
+pub fn missing_program(name: &OsStr, policy: &Policy, places: &Places) -> Option<Error> {
+    let search_path = environment::build(policy, &RealPath::new("/")).remove(OsStr::new("PATH"))?.value;
+    let mut wanted = name.to_owned();
+    for _ in 0..4 {
+        let traces = candidates(&wanted, &search_path)
+            .into_iter()
+            .map(|path| places.tracer.trace(&policy.working_dir.value, path));
+        let found = traces.filter(|trace| matches!(trace.found, Ok(FileType::RegularFile)));
+        let judged = found.map(|trace| {
+            (trace.real.clone(), trace.into_route().find_map(|path| obstacle(&path, policy, places)))
+        });
+        // The first that is in view is the one that runs.
+        match judged.min_by_key(|(_, obstacle)| obstacle.is_some()) {
+            Some((program, None)) => wanted = interpreter(&program)?,
+            Some((_, Some((what, remedy)))) => {
+                return Some(
+                    error!("cannot run `{}`: {what}", show(name)).remedy(format!("allow it with: {remedy}")),
+                );
+            }
+            None => {
+                return (wanted != name).then(|| {
+                    error!("cannot run `{}`: its interpreter {} does not exist", show(name), show(&wanted))
+                });
+            }
+        }
+    }
+    None
 }
 
 fn obstacle(path: &RealPath, policy: &Policy, places: &Places) -> Option<(String, String)> {
@@ -157,7 +157,11 @@ fn interpreter(script: &Path) -> Option<OsString> {
     let mut head = Vec::new();
     std::fs::File::open(script).ok()?.take(256).read_to_end(&mut head).ok()?;
     let line = head.strip_prefix(b"#!")?.split(|&byte| byte == b'\n').next()?;
-    line.split(|byte| b" \t".contains(byte))
-        .find(|word| !word.is_empty())
-        .map(|word| OsStr::from_bytes(word).to_owned())
+    let mut words = line.split(|byte| b" \t".contains(byte)).filter(|word| !word.is_empty());
+    let first = words.next()?;
+    let through_env = first
+        .ends_with(b"/env")
+        .then(|| words.find(|word| !word.starts_with(b"-") && !word.contains(&b'=')))
+        .flatten();
+    Some(OsStr::from_bytes(through_env.unwrap_or(first)).to_owned())
 }

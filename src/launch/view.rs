@@ -112,10 +112,27 @@ pub fn create(root: &OwnedFd, step: &Step) -> io::Result<()> {
 
 pub fn create_in(parent: &OwnedFd, step: &Step) -> io::Result<()> {
     match try_create(parent, step) {
-        // In a cache, or on the way to a copied file. Whoever mounts on it follows no link.
-        Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+        Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => reuse_or_replace(parent, step),
         other => other,
     }
+}
+
+/// Something is there already: in a cache, where an earlier command may have left anything, or on
+/// the way to a copied file. Whoever mounts on it follows no link.
+fn reuse_or_replace(parent: &OwnedFd, step: &Step) -> io::Result<()> {
+    let name = step.path.file_name().unwrap_or_default();
+    let found = FileType::from_raw_mode(rustix::fs::statat(parent, name, AtFlags::SYMLINK_NOFOLLOW)?.st_mode);
+    let fits = match &step.action {
+        Action::Directory { .. } => found.is_dir(),
+        Action::Link(target) => rustix::fs::readlinkat(parent, name, Vec::new())
+            .is_ok_and(|old| old.as_bytes() == target.as_encoded_bytes()),
+        _ => !found.is_dir() && !found.is_symlink(),
+    };
+    if fits {
+        return Ok(());
+    }
+    rustix::fs::unlinkat(parent, name, if found.is_dir() { AtFlags::REMOVEDIR } else { AtFlags::empty() })?;
+    try_create(parent, step)
 }
 
 fn try_create(parent: &OwnedFd, step: &Step) -> io::Result<()> {

@@ -109,6 +109,14 @@ fn refuse_exceptions(policy: &Policy, top: &RealPath, access: Access) -> Result<
         return Err(refusal(format_args!("protecting {path} inside {top}"), &mark.source)
             .remedy(lift("--unprotect", path)));
     }
+    if let Some((path, grant)) = policy
+        .grants
+        .within(top)
+        .find(|(_, grant)| matches!((grant.role, &grant.source), (Role::Private(_), Source::Profile(_))))
+    {
+        return Err(refusal(format_args!("keeping {path} apart inside {top}"), &grant.source)
+            .remedy("use full isolation"));
+    }
     match policy
         .grants
         .within(top)
@@ -197,12 +205,24 @@ impl Steps {
         let substitutes =
             policy.substitutes.iter().map(|(path, (text, _))| (path, Action::File(text.clone())));
         let entries: std::collections::BTreeMap<_, _> = links.chain(granted).chain(substitutes).collect();
-        let mut last: Option<&RealPath> = None;
+        // Below a link we would be writing on the host, unless it leads to a cache.
+        let mut links: Vec<&RealPath> = Vec::new();
         for (path, action) in entries.into_iter().filter(|(path, _)| path.is_below(&policy.home)) {
-            // Below a link we would be writing on the host.
-            if last.is_none_or(|last| !path.starts_with(last)) {
-                self.make(moved(path).unwrap_or_else(|| home.clone()), action);
-                last = Some(path);
+            while links.pop_if(|link| !path.starts_with(&**link)).is_some() {}
+            let is_cache = |link: &RealPath| {
+                policy.grants.get(link).is_some_and(|grant| grant.role == Role::Private(Private::Cache))
+            };
+            let place = match links.last() {
+                None => moved(path),
+                Some(link) if is_cache(link) && !is_cache(path) => {
+                    self.made.extend(policy.cache_of(link));
+                    policy.cache_of(path)
+                }
+                Some(_) => None,
+            };
+            if let Some(place) = place {
+                self.make(place, action);
+                links.push(path);
             }
         }
     }

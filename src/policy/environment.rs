@@ -20,7 +20,7 @@ pub struct Variables {
     /// Added at the end of `PATH`, so that nothing in them can stand in for a host program.
     pub path: Vec<OsString>,
     pub git_config_is_protected: bool,
-    pub user_chooses_push: bool,
+    pub git_choices: super::git::Choices,
 }
 
 impl Variables {
@@ -76,7 +76,7 @@ pub fn build(policy: &Policy, run_dir: &RealPath) -> Environment {
         let given = env
             .get(OsStr::new("GIT_CONFIG_COUNT"))
             .and_then(|count| count.value.to_str()?.parse::<u16>().ok());
-        let push = (!policy.variables.user_chooses_push).then_some(("push.default", "current"));
+        let push = (!policy.variables.git_choices.push).then_some(("push.default", "current"));
         for (index, (key, value)) in (u32::from(given.unwrap_or(0))..)
             .zip(push.into_iter().chain([("branch.autoSetupMerge", "false")]))
         {
@@ -86,7 +86,10 @@ pub fn build(policy: &Policy, run_dir: &RealPath) -> Environment {
         }
     }
     // git will not commit with an author alone, and a delegate often has no configuration file.
-    for part in ["NAME", "EMAIL"] {
+    let choices = policy.variables.git_choices;
+    for (part, _) in
+        [("NAME", choices.name), ("EMAIL", choices.email)].into_iter().filter(|(_, is_chosen)| !is_chosen)
+    {
         if let Some(author) = env.get(OsStr::new(&format!("GIT_AUTHOR_{part}"))).cloned() {
             env.entry(format!("GIT_COMMITTER_{part}").into()).or_insert(author);
         }

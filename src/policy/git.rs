@@ -6,6 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use rustix::fs::{FileType, Mode, OFlags};
+use serde::{Deserialize, Serialize};
 
 use super::path::{PathMap, RealPath};
 use super::trace::{Trace, Tracer};
@@ -28,8 +29,7 @@ pub struct Checkout {
     pub worktrees: Vec<(RealPath, RealPath)>,
     /// What the repository's configuration takes hooks or further settings from.
     pub also_trusted: Vec<RealPath>,
-    /// See [`chooses_push`].
-    pub chooses_push: bool,
+    pub choices: Choices,
 }
 
 impl Checkout {
@@ -84,7 +84,7 @@ impl Checkout {
         for index in 0..MAX_INCLUDES {
             let Some(file) = files.get(index).cloned() else { break };
             let Some(config) = read(tracer, &file).and_then(|text| parse_config(&text)) else { continue };
-            self.chooses_push |= chooses_push(&config);
+            self.choices.add(Choices::of(&config));
             let hooks =
                 config.string("core.hooksPath").map(|path| tracer.trace(top, OsStr::from_bytes(&path)));
             self.also_trusted.extend(hooks.into_iter().flat_map(Trace::into_route));
@@ -191,7 +191,31 @@ pub fn includes(config: &gix_config::File) -> impl Iterator<Item = Vec<u8>> {
         .map(Into::into)
 }
 
-/// Whether `config` sends a plain `git push` somewhere other than the branch of the same name.
-pub fn chooses_push(config: &gix_config::File) -> bool {
-    config.string("push.default").is_some_and(|choice| choice != "simple" && choice != "current")
+/// What the user has set, so that our defaults give way to it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Choices {
+    /// A plain `git push` goes somewhere other than the branch of the same name.
+    pub push: bool,
+    pub name: bool,
+    pub email: bool,
+}
+
+impl Choices {
+    pub fn of(config: &gix_config::File) -> Self {
+        Self {
+            push: config
+                .string("push.default")
+                .is_some_and(|choice| choice != "simple" && choice != "current"),
+            name: config.string("user.name").is_some(),
+            email: config.string("user.email").is_some(),
+        }
+    }
+
+    pub fn add(&mut self, other: Self) {
+        *self = Self {
+            push: self.push || other.push,
+            name: self.name || other.name,
+            email: self.email || other.email,
+        };
+    }
 }

@@ -70,6 +70,13 @@ pub struct Policy {
 }
 
 impl Policy {
+    /// Without a place to keep them, caches last for one run.
+    fn settle_caches(&mut self) {
+        let kind = if self.project_store.is_some() { Private::Cache } else { Private::Scratch };
+        let caches = self.grants.values_mut().filter(|grant| grant.role == Role::Private(Private::Cache));
+        caches.for_each(|grant| grant.role = Role::Private(kind));
+    }
+
     /// The directory that holds the cache which is at `path` inside.
     pub fn cache_of(&self, path: &RealPath) -> Option<RealPath> {
         Some(self.project_store.as_ref()?.join("cache").join(path.strip_prefix(&self.home).unwrap_or(path)))

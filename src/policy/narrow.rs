@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use super::mask::Mask;
 use super::path::{PathMap, RealPath, Tree};
-use super::{Access, Grant, Policy, Private, Role, Source, Sourced, Verdict, name_of};
+use super::{Access, Grant, Policy, Role, Source, Sourced, Verdict, name_of};
 use crate::error::{Result, error};
 
 /// The policy of a sub-agent that asks `parent` for `request`.
@@ -46,9 +46,8 @@ fn inherit(parent: &Policy, child: &mut Policy) {
 /// The intersection of `request` and `bound`. What a profile loses is noted in `skipped`; what a
 /// flag would lose is an error.
 pub fn narrow(bound: &Policy, mut request: Policy) -> Result<Policy> {
-    if request.project_store.take_if(|store| bound.reach(store) != Some(Access::Write)).is_some() {
-        request.grants.retain(|_, grant| grant.role != Role::Private(Private::Cache));
-    }
+    request.project_store.take_if(|store| bound.reach(store) != Some(Access::Write));
+    request.settle_caches();
     request.grants = narrow_grants(bound, &mut request)?;
     for (own, bounds, verb) in [
         (request.hidden.clone(), &bound.hidden, "hides"),

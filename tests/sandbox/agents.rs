@@ -206,6 +206,19 @@ fn files_that_make_the_host_run_code_stay_as_they_are() {
 }
 
 #[test]
+fn a_directory_is_kept_apart_in_a_fresh_home_and_without_a_writable_project() {
+    each_caller(|s| {
+        for profile in ["dev", "review"] {
+            let script =
+                "mkdir -p ~/.claude/rm-guard && echo x > ~/.claude/rm-guard/a && echo x > ~/.claude/kept";
+            s.sh(&format!("-p {profile} -p claude"), script).run().succeeds();
+            assert!(s.exists("~/.claude/kept") && !s.exists("~/.claude/rm-guard/a"));
+            s.host("rm -r ~/.claude");
+        }
+    });
+}
+
+#[test]
 fn a_settings_file_that_an_agent_creates_is_reported() {
     each_caller(|s| {
         for Agent { name, protected, .. } in &AGENTS[..3] {

@@ -186,19 +186,11 @@ fn in_container(s: &Scratch, linux: &Value, script: &str) -> Outcome {
     config["linux"]["namespaces"] =
         ["pid", "mount", "ipc", "uts", "network"].map(|kind| json!({"type": kind})).into();
     s.write("~/bundle/config.json", config.to_string());
-    let setup = "for d in bin lib lib64; do ln -s usr/$d /mnt; done
+    // crun does not support a hybrid cgroup layout. It manages no cgroup here, so our own mount
+    // namespace shows it none.
+    let setup = "mount -nt tmpfs own /sys/fs/cgroup; for d in bin lib lib64; do ln -s usr/$d /mnt; done
         crun --root /run/crun --cgroup-manager disabled run --no-new-keyring --bundle ~/bundle test; exit";
     on_host(s, setup, "").run()
-}
-
-fn each_caller_with_crun(test: impl Fn(&Scratch)) {
-    each_caller_on_own_host(|s| {
-        if in_container(s, &json!({}), "true").stderr.contains("cgroups in hybrid mode not supported") {
-            skip("crun refuses a host with hybrid cgroups");
-        } else {
-            test(s);
-        }
-    });
 }
 
 /// Runs `script` unconfined, but for a seccomp filter that takes `feature` away.
@@ -227,7 +219,7 @@ fn assert_diagnosed(s: &Scratch, run: impl Fn(&str) -> Outcome, diagnosis: &[&st
 
 #[test]
 fn a_container_that_masks_nothing_gets_full_isolation() {
-    each_caller_with_crun(|s| {
+    each_caller_on_own_host(|s| {
         in_container(s, &json!({}), "$RUNNER doctor > /dev/null && $RUNNER -- echo started")
             .prints("started");
     });
@@ -235,7 +227,7 @@ fn a_container_that_masks_nothing_gets_full_isolation() {
 
 #[test]
 fn a_container_that_masks_proc_is_diagnosed() {
-    each_caller_with_crun(|s| {
+    each_caller_on_own_host(|s| {
         let linux =
             json!({"maskedPaths": ["/proc/keys", "/proc/timer_list"], "readonlyPaths": ["/proc/sys"]});
         assert_diagnosed(s, |script| in_container(s, &linux, script), &["/proc", "unmask"], "sysctl");
@@ -244,7 +236,7 @@ fn a_container_that_masks_proc_is_diagnosed() {
 
 #[test]
 fn a_container_whose_seccomp_profile_denies_namespaces_is_diagnosed() {
-    each_caller_with_crun(|s| {
+    each_caller_on_own_host(|s| {
         let new_user = libc::CLONE_NEWUSER;
         let linux = json!({"seccomp": {"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [
             {"names": ["unshare", "setns", "mount"], "action": "SCMP_ACT_ERRNO"},

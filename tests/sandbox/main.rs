@@ -4,6 +4,8 @@
 //! |---|---|
 //! | `SANDBOX_RUN_BIN` | Test this binary, not the one that cargo built. |
 //! | `SANDBOX_RUN_TEST_ABI` | The Landlock ABI that the kernel must have. |
+//! | `SANDBOX_RUN_UNCHECKED_BIN` | A binary built with `--cfg skip_narrow`. |
+//! | `SANDBOX_RUN_AGENTS` | A directory that `scripts/install-agents` filled. |
 //! | `CI` | A test that would be skipped fails. |
 
 #![forbid(unsafe_code)]

@@ -129,7 +129,7 @@ fn a_file_given_as_stdin_cannot_be_reopened_for_writing() {
     each_caller(|s| {
         s.write("~/in", "content");
         let overwrite = "sh -c 'echo changed > /dev/stdin' < ~/in";
-        s.bare_sh(&format!("$RUNNER -- {overwrite}")).run().fails_with(EACCES);
+        s.bare_sh(&format!("$RUNNER -- {overwrite}")).run().fails_with(EROFS);
         assert_eq!(s.read("~/in"), "content");
         s.host(overwrite);
     });

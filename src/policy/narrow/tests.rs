@@ -5,7 +5,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 
 use super::*;
-use crate::policy::{Gap, Inherit, Isolation, Network};
+use crate::policy::{Gap, Inherit, Isolation, Network, Private};
 
 /// Every path of up to three parts over a small alphabet, so that entries often meet.
 fn universe() -> Vec<RealPath> {

@@ -36,7 +36,7 @@ impl Resolver<'_> {
         let Some(git_dir) = checkouts.get(directory).and_then(|checkout| checkout.git_dirs.first()) else {
             return;
         };
-        policy.variables.user_chooses_push |= checkouts[directory].chooses_push;
+        policy.variables.git_choices.add(checkouts[directory].choices);
         let config = git_dir.join("config");
         if self.places.tracer.file_type(&config).is_ok() {
             policy.variables.git_config_is_protected =

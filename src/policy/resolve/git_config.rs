@@ -8,7 +8,7 @@ use rustix::fs::FileType;
 
 use super::Resolver;
 use super::admit::Wish;
-use crate::policy::git::{chooses_push, includes, parse_config, read};
+use crate::policy::git::{Choices, includes, parse_config, read};
 use crate::policy::path::RealPath;
 use crate::policy::trace::Trace;
 use crate::policy::{Access, Grant, Role, Skipped, Source};
@@ -88,7 +88,7 @@ impl Resolver<'_> {
                 Some(tracer.trace(&home, path))
                     .filter(|trace| self.places.sensitivity(&trace.real, &self.key_stores).is_none())
             };
-            self.policy.variables.user_chooses_push |= chooses_push(&config);
+            self.policy.variables.git_choices.add(Choices::of(&config));
             for path in includes(&config).map(|value| locate(&value, &directory)) {
                 pending.extend(follow(&path).map(|trace| (trace, path.with_file_name(""))));
             }

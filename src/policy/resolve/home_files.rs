@@ -63,10 +63,6 @@ impl Resolver<'_> {
     /// Adds `home.cache`, except where the host's own directory was asked for.
     pub(super) fn caches(&mut self) -> Result<()> {
         self.policy.project_store = self.project_store();
-        if self.policy.project_store.is_none() {
-            self.policy.grants.retain(|_, grant| grant.role != Role::Private(Private::Cache));
-            return Ok(());
-        }
         for layer in self.layers {
             for text in &layer.profile.home.cache {
                 let source = layer.source("");
@@ -77,6 +73,12 @@ impl Resolver<'_> {
                         || grant.role == Role::Home && *at == self.policy.home
                 });
                 if !is_asked_for {
+                    // Inside one of the host's directories it needs a mount point, or the host's would be written.
+                    if trace.found.is_err()
+                        && self.policy.verdict(&trace.real).access() == Some(Access::Write)
+                    {
+                        self.policy.to_make.push(trace.real.clone());
+                    }
                     self.policy.links.extend(trace.links);
                     self.policy.grants.insert(
                         trace.real,
@@ -85,6 +87,7 @@ impl Resolver<'_> {
                 }
             }
         }
+        self.policy.settle_caches();
         Ok(())
     }
 
