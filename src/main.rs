@@ -10,5 +10,6 @@ mod policy;
 mod store;
 mod sys;
 mod text;
+mod work;
 
 sys::entry!(cli::main);

@@ -73,6 +73,33 @@ pub enum Subcommand {
         #[arg(long)]
         ro: bool,
     },
+    /// List the runs that left work: rescued, or held back by --cow
+    Runs {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Show a run's work as a patch for `git apply`
+    Diff {
+        run: String,
+        /// Only these files and directories
+        #[arg(value_name = "PATH")]
+        paths: Vec<std::path::PathBuf>,
+        /// Show a line for each file
+        #[arg(long)]
+        stat: bool,
+    },
+    /// Put a run's work on the host
+    Apply {
+        run: String,
+        /// Only these files and directories. A protected path is applied only if it is named
+        #[arg(value_name = "PATH")]
+        paths: Vec<std::path::PathBuf>,
+    },
+    /// Delete a run's work
+    Discard { run: String },
+    /// Run a command, then print the profile lines that its denials call for
+    Learn(Box<super::learn::Args>),
     /// List and show profiles
     #[command(subcommand)]
     Profile(super::profile::Command),

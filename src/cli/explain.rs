@@ -56,6 +56,8 @@ struct Report {
     profiles: Vec<String>,
     isolation: String,
     allow_userns: bool,
+    copy_on_write: bool,
+    watch: bool,
     working_dir: PathEntry,
     paths: Vec<PathEntry>,
     alerts: Vec<PathEntry>,
@@ -189,6 +191,7 @@ impl Mount {
             Action::Directory { .. } | Action::Backstage | Action::Placeholder => return None,
             Action::File(_) | Action::Substitute(_) => "file",
             Action::Allow => "rule",
+            Action::Overlay { .. } => "overlay",
             Action::Listen | Action::Socket => "socket",
             Action::Link(_) => "link",
             Action::Bind { access: Access::Write, .. } => "bind",
@@ -232,6 +235,8 @@ impl Report {
         Ok(Self {
             profiles: policy.profiles.clone(),
             isolation: name_of(&policy.isolation.value),
+            copy_on_write: policy.copy_on_write.value,
+            watch: policy.watching.value != crate::policy::Watching::Nothing,
             allow_userns: policy.allow_userns.value,
             working_dir: PathEntry::new(policy, &policy.working_dir.value, &policy.working_dir.source),
             paths: paths

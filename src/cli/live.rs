@@ -30,7 +30,7 @@ struct Sandboxes {
 
 impl Sandboxes {
     fn find(places: &Places) -> Result<Self> {
-        let store = Store::open(places)?;
+        let store = Store::open(places, crate::work::holds_changes)?;
         store.sweep_and_report();
         let names = if places.inside { vec![String::new()] } else { store.names() };
         let mut found = Self { store: (!places.inside).then_some(store), running: Vec::new() };
@@ -175,7 +175,11 @@ pub fn grant(name: &str, path: PathBuf, read_only: bool) -> Result<u8> {
         return Err(error!("{} is a sub-agent, which can hold no more than its parent", route.join("/"))
             .remedy(format!("grant it to the whole run: sandbox-run grant {top} {}", quote(&*path))));
     }
-    claim_own_directories(&places, |directory| !read_only && directory.starts_with(&path))?;
+    // No live grant can make /etc writable, and one that covers the home is refused.
+    let is_possible = !read_only && !places.home.real.starts_with(&path);
+    claim_own_directories(&places, |directory| {
+        is_possible && directory.starts_with(&path) && !directory.starts_with("/etc")
+    })?;
     let parcel = call::grant_parcel(&Addition { path: path.clone(), access, guards: Default::default() })?;
     let replies = sandboxes
         .ask(top, &Call::Grant(Route::new()), &parcel.each_ref().map(AsFd::as_fd))

@@ -3,11 +3,13 @@
 mod args;
 mod doctor;
 mod explain;
+mod learn;
 mod live;
 mod log;
 mod options;
 mod profile;
 mod run;
+mod work;
 
 use std::io::Write;
 
@@ -26,12 +28,17 @@ pub fn main() -> u8 {
     };
     log::install(cli.verbose, cli.quiet);
     let status = match cli.subcommand {
-        None => run::run(cli.options, cli.command),
+        None => run::run(cli.options, cli.command, |_, _| Ok(())),
+        Some(Subcommand::Learn(args)) => learn::run(*args),
         Some(Subcommand::Explain(args)) => explain::run(*args),
         Some(Subcommand::Doctor { json }) => doctor::run(json),
         Some(Subcommand::Ps { json }) => live::ps(json),
         Some(Subcommand::Stop { run }) => live::stop(&run),
         Some(Subcommand::Grant { run, path, ro }) => live::grant(&run, path, ro),
+        Some(Subcommand::Runs { json }) => work::runs(json),
+        Some(Subcommand::Diff { run, paths, stat }) => work::diff(&run, &paths, stat),
+        Some(Subcommand::Apply { run, paths }) => work::apply(&run, &paths),
+        Some(Subcommand::Discard { run }) => work::discard(&run),
         Some(Subcommand::Profile(command)) => profile::run(command),
         Some(Subcommand::Completions { shell }) => {
             let mut script = Vec::new();

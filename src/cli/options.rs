@@ -73,6 +73,14 @@ pub struct Options {
     /// How many sub-agents run at once; further ones wait [default: 8]
     #[arg(long, value_name = "N", value_parser = |text: &str| Count::<1, 1024>::try_from(text.parse().unwrap_or(-1)))]
     max_concurrent: Option<Count<1, 1024>>,
+    /// Hold writes to the working directory back, for `diff` and `apply`
+    #[arg(long)]
+    cow: bool,
+    /// Report denied writes as they happen
+    #[arg(long)]
+    watch: bool,
+    #[arg(skip)]
+    pub learn: bool,
     /// A name for `ps`, `stop` and `grant`
     #[arg(long, value_parser = run_name)]
     pub name: Option<String>,
@@ -134,6 +142,9 @@ impl Options {
         profile.home.write = texts(self.home_rw);
         profile.paths.sockets = texts(self.socket);
         profile.paths.devices = texts(self.device);
+        profile.copy_on_write = self.cow.then_some(true);
+        profile.watch = self.watch.then_some(true);
+        profile.watch_reads = self.learn;
         profile.isolation = self.isolation;
         profile.allow_userns = self.allow_userns.then_some(true);
         profile.network.mode = self.net;

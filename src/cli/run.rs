@@ -1,12 +1,13 @@
 //! `sandbox-run [OPTIONS] -- COMMAND`.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 
 use super::options::Options;
 use crate::error::Result;
-use crate::launch::{Ending, Outcome, diagnose};
+use crate::launch::{Ending, Need, Outcome, diagnose};
 use crate::policy::places::Places;
 use crate::sys::signal;
 
@@ -15,7 +16,12 @@ const TIMED_OUT: u8 = 124;
 const NOT_EXECUTABLE: u8 = 126;
 const NOT_FOUND: u8 = 127;
 
-pub fn run(options: Options, argv: Vec<OsString>) -> Result<u8> {
+/// `afterwards` is called once the command has ended, before we end as it did.
+pub fn run(
+    options: Options,
+    argv: Vec<OsString>,
+    afterwards: impl FnOnce(&Places, &BTreeSet<Need>) -> Result<()>,
+) -> Result<u8> {
     let places = Places::find();
     let name = options.name.clone();
     let (mut sandbox, descriptors) = options.sandbox(&places, &argv)?;
@@ -25,7 +31,9 @@ pub fn run(options: Options, argv: Vec<OsString>) -> Result<u8> {
     {
         tracing::info!("the working directory {} is read-only ({})", cut.entry, cut.reason);
     }
-    let Outcome { ending, unsaved } = sandbox.run(&places, name.as_deref(), argv.clone(), descriptors)?;
+    let Outcome { ending, unsaved, needs } =
+        sandbox.run(&places, name.as_deref(), argv.clone(), descriptors)?;
+    afterwards(&places, &needs)?;
     Ok(match ending {
         Ending::Exited(0) if unsaved => UNSAVED,
         // A script's `#!/usr/bin/env` starts, and only then finds its interpreter missing.

@@ -65,6 +65,7 @@ pub enum Event {
     Absent(RealPath),
     /// A live grant has brought a path whose change is to be reported.
     Alert(RealPath),
+    Attempted(super::observer::Attempt),
     /// A guarded path that did not exist does now.
     Appeared(RealPath),
     /// A guarded path was replaced from outside, and is guarded again.

@@ -10,12 +10,15 @@ use caps::CapSet;
 use rustix::process::Pid;
 use rustix::thread::{CapabilitiesSecureBits as SecureBits, CapabilitySet, CapabilitySets};
 
-use super::channel::Event;
+use super::channel::{Channel, Event, Incoming};
 use super::ruleset::Ruleset;
 use super::{Descriptors, Job};
 use crate::error::{Cannot, Result, error};
 use crate::plan::filter::Filter;
+use crate::plan::observed;
+use crate::policy::Watching;
 use crate::policy::path::RealPath;
+use crate::sys::notify;
 use crate::sys::process::{self, BeforeExec};
 
 /// Where `exec` looks for `name`, in order.
@@ -33,21 +36,41 @@ pub struct Command<'a> {
     pub terminal: Option<&'a OwnedFd>,
     pub ruleset: &'a Ruleset,
     pub filter: Filter,
+    pub watching: Watching,
 }
 
 impl Command<'_> {
-    /// Returns once the command has been exec'd, or with the event that says why it was not.
-    pub fn spawn(&self) -> Result<Pid, Event> {
-        let filter = self.filter.compile().map_err(Event::Failed)?;
-        let program = Program::new(self.job).map_err(Event::Failed)?;
-        let child = |process: BeforeExec| match self.confine(&process, &filter) {
+    /// Returns once the command has been exec'd, or with the event that says why it was not. If it
+    /// is watched, also returns where its calls are announced.
+    pub fn spawn(&self) -> Result<(Pid, Option<OwnedFd>), Event> {
+        let filter = self.filter.compile()?;
+        let program = Program::new(self.job)?;
+        let observed = observed::filter(self.watching)
+            .map(|filter| Channel::pair().map(|pair| (filter, pair)))
+            .transpose()?;
+        let announce = || {
+            let Some((filter, (ours, _))) = &observed else { return Ok(()) };
+            notify::install(filter)
+                .and_then(|listener| ours.send(&0u8, &[listener.as_fd()]))
+                .cannot("watch the command")
+        };
+        let child = |process: BeforeExec| match self
+            .confine(&filter)
+            .and_then(|()| announce())
+            .and_then(|()| self.hand_over(&process))
+        {
             Ok(()) => Event::CannotExec(program.exec(&process)),
             Err(error) => Event::Failed(error),
         };
-        process::spawn(child).cannot("start the command").map_err(Event::Failed)?
+        let pid = process::spawn(child).cannot("start the command")??;
+        let listener = observed.and_then(|(_, (_, inits))| match inits.receive::<u8>() {
+            Incoming::Message(_, mut fds) => fds.pop(),
+            _ => None,
+        });
+        Ok((pid, listener))
     }
 
-    fn confine(&self, process: &BeforeExec, filter: &seccompiler::BpfProgram) -> Result<()> {
+    fn confine(&self, filter: &seccompiler::BpfProgram) -> Result<()> {
         // In init's own group it would be orphaned, and the kernel would discard its Ctrl-Z.
         rustix::process::setpgid(None, None).cannot("start a process group")?;
         if let Some(terminal) = self.terminal {
@@ -58,7 +81,11 @@ impl Command<'_> {
         std::env::set_current_dir(self.working_dir).cannot(format_args!("enter {}", self.working_dir))?;
         self.ruleset.enforce()?;
         seccompiler::apply_filter(filter)
-            .map_err(|cause| error!("cannot install the seccomp filter: {cause}"))?;
+            .map_err(|cause| error!("cannot install the seccomp filter: {cause}"))
+    }
+
+    /// From here to `exec`, no call may be one that is observed: init could not answer it.
+    fn hand_over(&self, process: &BeforeExec) -> Result<()> {
         let table: Vec<(_, BorrowedFd<'_>)> =
             self.descriptors.iter().map(|(number, fd)| (*number, fd.as_fd())).collect();
         process.arrange_descriptors(&table).cannot("pass descriptors to the command")?;
@@ -125,7 +152,7 @@ impl Program {
             match process.exec(candidate, &self.argv, &self.env).raw_os_error().unwrap_or(libc::EIO) {
                 libc::ENOENT | libc::ENOTDIR => {}
                 // A directory of PATH that we may not search holds nothing for us.
-                libc::EACCES if self.candidates.len() > 1 && rustix::fs::stat(candidate).is_err() => {}
+                libc::EACCES if self.candidates.len() > 1 && rustix::fs::statfs(candidate).is_err() => {}
                 libc::EACCES => failure = libc::EACCES,
                 libc::ENOEXEC => {
                     let script = [&[c"sh".to_owned(), candidate.clone()], &self.argv[1..]].concat();

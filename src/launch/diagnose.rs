@@ -86,6 +86,9 @@ pub fn step(step: &Step, cause: io::Error) -> Error {
     match (&step.action, cause.raw_os_error()) {
         (Action::Proc(_), Some(libc::EPERM)) => or_weaker(error!("parts of /proc are masked, so the kernel will not mount a fresh one")
             .remedy("unmask it: Podman `--security-opt unmask=/proc/*`, Docker `--security-opt systempaths=unconfined`, Kubernetes `procMount: Unmasked`")),
+        (Action::Overlay { .. }, _) => error!("cannot mount an overlay on {} for --cow: {}", step.path, reason(cause)).remedy(
+            "it needs the overlay module, no mount below that directory, and XDG_STATE_HOME outside it, on a local file system that is no overlay",
+        ),
         (_, Some(libc::EACCES)) => error!("cannot set up {} in the sandbox: Permission denied", step.path)
             .remedy("a sandbox has no capabilities, even for root: make the path accessible to the caller's own user"),
         _ => error!("cannot set up {} in the sandbox: {}", step.path, reason(cause)),

@@ -56,10 +56,9 @@ impl Grafter {
         let inspect =
             |at: &RealPath| view::inspect(if at.starts_with(path) { &stage.0 } else { &view.root }, at);
         let plan = Plan::new(&widened, host, &RealPath::new("/"), &inspect)?;
-        let below = plan
-            .steps
-            .iter()
-            .filter(|step| step.path.is_below(path) && !matches!(step.action, Action::Substitute(_)));
+        let below = plan.steps.iter().filter(|step| {
+            step.path.is_below(path) && !matches!(step.action, Action::Substitute(_) | Action::Overlay { .. })
+        });
         if before.access() >= after {
             // It is there already, and only guards that are new need a mount.
             let mut guards = below.filter(|step| {

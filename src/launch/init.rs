@@ -10,6 +10,7 @@ use rustix::process::{DumpableBehavior, Signal, set_dumpable_behavior};
 use super::channel::{Channel, Event};
 use super::command::Command;
 use super::handed::Input;
+use super::observer::Observer;
 use super::ruleset::Ruleset;
 use super::service::{Service, Setup};
 use super::terminal::Pty;
@@ -132,7 +133,8 @@ fn start<'a>(supervisor: &'a Channel, launch: Launch<'a>) -> Result<Service<'a>,
 
     let working_dir = &plan.working_dir;
     let terminal = pty.as_ref().map(|pty| &pty.follower);
-    let command = Command {
+    let (command, announcements) = Command {
+        watching: policy.watching.value,
         job,
         working_dir,
         descriptors: &descriptors,
@@ -145,7 +147,20 @@ fn start<'a>(supervisor: &'a Channel, launch: Launch<'a>) -> Result<Service<'a>,
     supervisor.send(&Event::Started, &ends).cannot("reach the supervisor")?;
     let terminal = pty.map(|pty| pty.follower);
     Ok(Service::new(
-        Setup { supervisor, policy, host, gaps, job, view, watch, signals, command, inputs, terminal },
+        Setup {
+            supervisor,
+            policy,
+            host,
+            gaps,
+            job,
+            view,
+            watch,
+            signals,
+            command,
+            inputs,
+            observer: announcements.map(Observer::new),
+            terminal,
+        },
         plan,
         listener,
         above,

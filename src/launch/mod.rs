@@ -12,6 +12,7 @@ pub mod call;
 mod channel;
 mod children;
 mod command;
+mod denials;
 pub mod diagnose;
 mod disown;
 mod door;
@@ -19,6 +20,7 @@ mod graft;
 mod handed;
 mod inheritance;
 mod init;
+mod observer;
 mod relay;
 mod ruleset;
 mod service;
@@ -29,6 +31,7 @@ mod unshared;
 mod view;
 mod watch;
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::time::Duration;
@@ -42,17 +45,20 @@ use serde::{Deserialize, Serialize};
 use self::alerts::Alerts;
 use self::call::Parent;
 use self::channel::Channel;
+use self::denials::Denials;
+pub use self::denials::Need;
 use self::inheritance::Inheritance;
 pub use self::supervisor::Ending;
 use self::supervisor::Supervisor;
 use self::terminal::Terminal;
 use crate::error::{Cannot, Result};
 use crate::plan::{self, Host, Plan, gaps};
-use crate::policy::path::{PathMap, RealPath};
+use crate::policy::path::{PathMap, RealPath, Tree};
 use crate::policy::places::Places;
-use crate::policy::{Gap, Isolation, Policy, Role, Verdict, environment, narrow, root_only};
+use crate::policy::{Access, Gap, Isolation, Policy, Role, environment, narrow, root_only};
 use crate::store::{self, Carried, Run, Store};
 use crate::sys::{self, signal};
+use crate::work::{self, Record};
 
 /// The descriptors that the command gets, each with its number.
 pub type Descriptors = Vec<(RawFd, OwnedFd)>;
@@ -86,6 +92,8 @@ pub struct Outcome {
     pub ending: Ending,
     /// Work was left behind that could not be put away.
     pub unsaved: bool,
+    /// What the denials that were seen call for.
+    pub needs: BTreeSet<Need>,
 }
 
 impl Sandbox {
@@ -146,8 +154,10 @@ impl Sandbox {
         let inheritance = Inheritance::capture(signal::block_only(supervisor::FORWARDED));
         signal::set_ignored(libc::SIGCHLD, false);
         self.make_directories(places)?;
-        let store = Store::open(places)?;
-        let run = store.begin(name)?;
+        let store = Store::open(places, work::holds_changes)?;
+        let overlay = self.policy.has_own_overlay().then_some(&self.policy.working_dir.value);
+        let run = store.begin(name, overlay)?;
+        let recorded = Record::new(&self.policy, &argv, overlay.is_some()).write(&run.path);
         let env = environment::build(&self.policy, &run.path)
             .into_iter()
             .map(|(name, value)| (name, value.value))
@@ -160,24 +170,27 @@ impl Sandbox {
             inheritance,
             terminal: None,
         };
-        let ending = Carried::bring_in(&self.policy, &run).and_then(|carried| {
+        let ending = recorded.and_then(|()| Carried::bring_in(&self.policy, &run)).and_then(|carried| {
             let ending = self.supervise(places, &store, &run, job, descriptors);
             carried.bring_back(&run);
             ending
         });
         let finished = store.finish(run);
         match &finished {
-            Ok(Some(kept)) => tracing::warn!("the command left work in its private directories: {kept}"),
+            Ok(Some(kept)) => tracing::warn!("the run left {kept}"),
             Ok(None) => {}
             Err(error) => tracing::error!("{error}"),
         }
-        Ok(Outcome { ending: ending?, unsaved: finished.is_err() })
+        let (ending, needs) = ending?;
+        Ok(Outcome { ending, needs, unsaved: finished.is_err() })
     }
 
     fn make_directories(&self, places: &Places) -> Result<()> {
         let policy = &self.policy;
         claim_own_directories(places, |path| {
-            matches!(policy.verdict(path), Verdict::Protected(..) | Verdict::Hidden(..))
+            policy.grants.covering(path).is_some_and(|(_, grant)| {
+                grant.access == Access::Write && !matches!(grant.role, Role::Private(_))
+            })
         })?;
         let caches = policy
             .grants
@@ -195,7 +208,7 @@ impl Sandbox {
         run: &Run,
         mut job: Job,
         mut descriptors: Descriptors,
-    ) -> Result<Ending> {
+    ) -> Result<(Ending, BTreeSet<Need>)> {
         let plan = self.plan(&run.path)?;
         tracing::debug!("run {}: {} steps, Landlock ABI {}", run.name, plan.steps.len(), plan.landlock_abi);
         let mut alerts = Alerts::new(&self.policy, &plan);
@@ -222,14 +235,18 @@ impl Sandbox {
                     .map(|(init, channel)| (Some(init), (channel, Vec::new())))?
             }
         };
-        let _ = sys::descriptor::release(to_release);
+        // `learn` has yet to print.
+        let keeps_stdout = self.policy.watching.value == crate::policy::Watching::Everything;
+        let _ =
+            sys::descriptor::release(to_release.into_iter().filter(|&number| number != 1 || !keeps_stdout));
+        let mut denials = Denials::new(&self.policy, places);
         store.sweep_and_report();
-        let ending =
-            Supervisor::new(channel, request, terminal, fatal, &mut alerts).and_then(Supervisor::run);
+        let ending = Supervisor::new(channel, request, terminal, fatal, &mut alerts, &mut denials)
+            .and_then(Supervisor::run);
         // Init has seen its channel close, and is ending.
         let _ = init.map(|init| rustix::process::waitpid(Some(init), rustix::process::WaitOptions::empty()));
         alerts.report();
-        ending
+        Ok((ending?, denials.needs))
     }
 
     fn fork_init(
@@ -260,7 +277,12 @@ pub fn claim_own_directories(places: &Places, exposed: impl Fn(&RealPath) -> boo
     for directory in [places.config_directories(), places.cache_directories()].concat() {
         let trace = places.tracer.trace(&RealPath::new("/"), directory);
         if trace.found.is_err() && exposed(&trace.real) {
-            match store::make_private(&trace.real) {
+            // Every user reads the one in /etc.
+            match if trace.real.starts_with("/etc") {
+                std::fs::create_dir_all(&trace.real)
+            } else {
+                store::make_private(&trace.real)
+            } {
                 // Then the command cannot make it either.
                 Err(cause) if matches!(cause.kind(), PermissionDenied | ReadOnlyFilesystem) => {}
                 other => other.cannot(format_args!("create {}", trace.real))?,

@@ -8,6 +8,7 @@ use rustix::event::{PollFd, PollFlags};
 use super::alerts::Alerts;
 use super::call::Call;
 use super::channel::{Channel, Event, Incoming, Order, Target};
+use super::denials::Denials;
 use super::relay::Relay;
 use super::terminal::Terminal;
 use super::wait_for;
@@ -30,13 +31,14 @@ pub enum Ending {
     Broken(Error),
 }
 
-pub struct Supervisor<'a> {
+pub struct Supervisor<'a, 'b> {
     init: Channel,
     signals: signal::Queue,
     /// Until the command has started and its own terminal is there to relay.
     terminal: Option<Terminal>,
     relay: Option<Relay>,
     alerts: &'a mut Alerts,
+    denials: &'a mut Denials<'b>,
     started: bool,
     /// What a sub-agent sends when it is invited to.
     request: Vec<OwnedFd>,
@@ -49,13 +51,14 @@ pub struct Supervisor<'a> {
     timed_out: bool,
 }
 
-impl<'a> Supervisor<'a> {
+impl<'a, 'b> Supervisor<'a, 'b> {
     pub fn new(
         init: Channel,
         request: Vec<OwnedFd>,
         terminal: Option<Terminal>,
         fatal: Set,
         alerts: &'a mut Alerts,
+        denials: &'a mut Denials<'b>,
     ) -> Result<Self> {
         let signals = signal::Queue::new(FORWARDED).cannot("receive signals")?;
         Ok(Self {
@@ -64,6 +67,7 @@ impl<'a> Supervisor<'a> {
             terminal,
             relay: None,
             alerts,
+            denials,
             started: false,
             held_back: (!request.is_empty()).then(Vec::new),
             request,
@@ -135,6 +139,7 @@ impl<'a> Supervisor<'a> {
             Event::Continued => self.stopped = None,
             Event::TimedOut => (self.timed_out, self.stopped) = (true, None),
             Event::Stopping => self.stopped = None,
+            Event::Attempted(attempt) => self.denials.note(attempt),
             Event::Absent(path) => self.alerts.expect_absent(path),
             Event::Alert(path) => self.alerts.watch(path),
             Event::Appeared(path) => self.alerts.appeared(path, self.relay.is_some()),

@@ -91,7 +91,10 @@ fn new_file_system(kind: &str, options: &[(&str, &str)], flags: MountAttrFlags) 
     let context = mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
     mount::fsconfig_set_string(&context, "source", kind)?;
     for (key, value) in options {
-        mount::fsconfig_set_string(&context, *key, *value)?;
+        match *value {
+            "" => mount::fsconfig_set_flag(&context, *key)?,
+            value => mount::fsconfig_set_string(&context, *key, value)?,
+        }
     }
     mount::fsconfig_create(&context)?;
     Ok(mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, flags)?)
@@ -121,7 +124,8 @@ pub fn create_in(parent: &OwnedFd, step: &Step) -> io::Result<()> {
 /// the way to a copied file. Whoever mounts on it follows no link.
 fn reuse_or_replace(parent: &OwnedFd, step: &Step) -> io::Result<()> {
     let name = step.path.file_name().unwrap_or_default();
-    let found = FileType::from_raw_mode(rustix::fs::statat(parent, name, AtFlags::SYMLINK_NOFOLLOW)?.st_mode);
+    let stat = rustix::fs::statat(parent, name, AtFlags::SYMLINK_NOFOLLOW)?;
+    let found = FileType::from_raw_mode(stat.st_mode);
     let fits = match &step.action {
         Action::Directory { .. } => found.is_dir(),
         Action::Link(target) => rustix::fs::readlinkat(parent, name, Vec::new())
@@ -130,6 +134,10 @@ fn reuse_or_replace(parent: &OwnedFd, step: &Step) -> io::Result<()> {
     };
     if fits {
         return Ok(());
+    }
+    // In a run that is resumed, it may be work.
+    if found.is_file() && stat.st_size > 0 {
+        return Err(io::Error::other("a file that an earlier run left is in the way"));
     }
     rustix::fs::unlinkat(parent, name, if found.is_dir() { AtFlags::REMOVEDIR } else { AtFlags::empty() })?;
     try_create(parent, step)
@@ -257,6 +265,20 @@ impl<'a> Builder<'a> {
                 return create(self.root, step).map(|()| None);
             }
             Action::Allow => return Ok(None),
+            Action::Overlay { upper, work } => {
+                let [lower, upper, work] =
+                    [path, upper, work].map(|path| open_as(self.outside, path, FileType::Directory));
+                let (lower, upper, work) = (lower?, upper?, work?);
+                // By descriptor, so that no character in a name can be taken for a separator.
+                let names = [&lower, &upper, &work].map(path_of);
+                let options = [
+                    ("lowerdir", &*names[0]),
+                    ("upperdir", &names[1]),
+                    ("workdir", &names[2]),
+                    ("userxattr", ""),
+                ];
+                return attach(&new_file_system("overlay", &options, PLAIN)?, &lower).map(|()| None);
+            }
             Action::Backstage => {
                 let directory = create(self.root, step).and_then(|()| open(self.root, path))?;
                 self.view.backstage.get_or_init(|| directory);

@@ -20,7 +20,7 @@ const ARCH: (seccompiler::TargetArch, u32) = (seccompiler::TargetArch::x86_64, 0
 const ARCH: (seccompiler::TargetArch, u32) = (seccompiler::TargetArch::aarch64, 0xc000_00b7);
 
 // These have the same number on every architecture.
-const FCHMODAT2: c_long = 452;
+pub(super) const FCHMODAT2: c_long = 452;
 const OPEN_TREE_ATTR: c_long = 467;
 /// `file_setattr`. Later calls have not been looked at, so they answer ENOSYS.
 const LAST_KNOWN: c_long = 469;
@@ -230,11 +230,11 @@ fn search(ranges: &[(u32, Outcome)], after: usize) -> Vec<sock_filter> {
     [vec![jump(BPF_JGE, upper[0].0, skip, 0)], low, high].concat()
 }
 
-fn statement(code: u32, k: u32) -> sock_filter {
+pub(super) fn statement(code: u32, k: u32) -> sock_filter {
     sock_filter { code: code as u16, jt: 0, jf: 0, k }
 }
 
-fn jump(condition: u32, k: u32, jt: u8, jf: u8) -> sock_filter {
+pub(super) fn jump(condition: u32, k: u32, jt: u8, jf: u8) -> sock_filter {
     sock_filter { code: (BPF_JMP | condition) as u16, jt, jf, k }
 }
 

@@ -67,6 +67,12 @@ fn refuse_settings(policy: &Policy, host: &Host) -> Result<()> {
     if !matches!(policy.max_concurrent.source, Source::Rule(_)) {
         return Err(refusal("max_concurrent", &policy.max_concurrent.source).remedy(remedy));
     }
+    if policy.copy_on_write.value {
+        return Err(refusal("--cow", &policy.copy_on_write.source).remedy(remedy));
+    }
+    if policy.watching.value != crate::policy::Watching::Nothing {
+        return Err(error!("--watch and learn need full isolation ({})", policy.watching.source));
+    }
     if policy.allow_userns.value {
         return Err(
             refusal("its rules together with allow_userns", &policy.allow_userns.source).remedy(remedy)

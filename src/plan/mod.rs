@@ -5,6 +5,7 @@ pub mod filter;
 pub mod gaps;
 mod landlock_only;
 mod mounts;
+pub mod observed;
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
@@ -125,6 +126,12 @@ pub enum Action {
         from: RealPath,
         access: Access,
         directory: bool,
+    },
+    /// Covers the path outside the view, in our own namespace, so that every tree which is taken
+    /// from it afterwards is the overlay's.
+    Overlay {
+        upper: RealPath,
+        work: RealPath,
     },
     /// A system directory in which root owns nothing. See [`Host::disowned`].
     BindDisowned,

@@ -73,6 +73,13 @@ pub fn lay_out(
         absent: Vec::new(),
         enclosing: Vec::new(),
     };
+    if policy.has_own_overlay() {
+        layout.push(
+            &policy.working_dir.value,
+            Action::Overlay { upper: run_dir.join("upper"), work: run_dir.join("work") },
+            None,
+        );
+    }
     layout.fixtures();
     let marks = policy.hidden.marks().keys().chain(policy.protected.marks().keys());
     let paths: BTreeSet<&RealPath> = policy

@@ -23,6 +23,10 @@ impl Addition {
         if let Some((at, source)) = policy.hidden.holds(path) {
             return Err(error!("the run hides {at} ({source})"));
         }
+        let directory = &policy.working_dir.value;
+        if policy.has_own_overlay() && (directory.starts_with(path) || path.starts_with(directory)) {
+            return Err(error!("it would lead around the overlay on {directory}"));
+        }
         match policy.grants.within(path).find(|(_, grant)| matches!(grant.role, Role::Private(_))) {
             Some((at, _)) => Err(error!("it would cover {at}, which is the sandbox's own")
                 .remedy("grant a directory below it")),

@@ -59,6 +59,10 @@ pub struct Policy {
     pub variables: Variables,
     pub network: Sourced<Network>,
     pub timeout: Option<Sourced<Duration>>,
+    pub copy_on_write: Sourced<bool>,
+    pub watching: Sourced<Watching>,
+    /// Names in the private home and `/tmp` that are not work.
+    pub scratch: Vec<String>,
     pub isolation: Sourced<Isolation>,
     pub allow_userns: Sourced<bool>,
     pub inherit_grants: Sourced<Inherit>,
@@ -70,6 +74,11 @@ pub struct Policy {
 }
 
 impl Policy {
+    /// Whether this sandbox mounts an overlay, as against sharing its parent's or having none.
+    pub fn has_own_overlay(&self) -> bool {
+        self.copy_on_write.value && self.depth == 0
+    }
+
     /// Without a place to keep them, caches last for one run.
     fn settle_caches(&mut self) {
         let kind = if self.project_store.is_some() { Private::Cache } else { Private::Scratch };
@@ -182,6 +191,14 @@ pub enum Network {
 pub enum Isolation {
     Full,
     Landlock,
+}
+
+/// Which denials are reported.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Watching {
+    Nothing,
+    Writes,
+    Everything,
 }
 
 /// How a sub-agent gets its parent's working directory and grants.

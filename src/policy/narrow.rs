@@ -24,6 +24,12 @@ pub fn child_of(parent: &Policy, mut request: Policy) -> Result<Policy> {
             name_of(&parent.isolation.value)
         ));
     }
+    let Sourced { value: wants_overlay, source } =
+        std::mem::replace(&mut request.copy_on_write, parent.copy_on_write.clone());
+    if wants_overlay && (source.is_flag() || !parent.copy_on_write.value) {
+        return Err(error!("--cow ({source}) is not possible inside a sandbox")
+            .remedy("give it to the top-level run: its sub-agents share the overlay"));
+    }
     request.depth = parent.depth + 1;
     inherit(parent, &mut request);
     // A test builds without the check, to show that the kernel holds by itself.

@@ -31,6 +31,13 @@ pub struct Profile {
     pub inherit_grants: Option<Inherit>,
     /// `landlock` is the weaker mode for hosts without user namespaces.
     pub isolation: Option<Isolation>,
+    /// Holds writes to the working directory back, for `diff` and `apply`.
+    pub copy_on_write: Option<bool>,
+    /// Reports denied writes as they happen.
+    pub watch: Option<bool>,
+    /// Set by `learn` alone.
+    #[serde(skip)]
+    pub watch_reads: bool,
     /// Lets the command make user namespaces of its own. It can never mount.
     pub allow_userns: Option<bool>,
     /// Shows the user's git settings and the files that they include, without credentials.
@@ -65,6 +72,8 @@ pub struct Paths {
     pub unprotect: Vec<Text>,
     /// Writable, but a change is reported. Globs are allowed.
     pub alert: Vec<Text>,
+    /// Names at the top of the private home and /tmp that are not work. Globs are allowed.
+    pub scratch: Vec<String>,
     /// Unix sockets to connect to.
     pub sockets: Vec<Text>,
     /// Device nodes to read and write.
@@ -162,6 +171,7 @@ lists! {
     PathsProtect "paths.protect" paths.protect;
     PathsUnprotect "paths.unprotect" paths.unprotect;
     PathsAlert "paths.alert" paths.alert;
+    PathsScratch "paths.scratch" paths.scratch;
     PathsSockets "paths.sockets" paths.sockets;
     PathsDevices "paths.devices" paths.devices;
     HomeRead "home.read" home.read;

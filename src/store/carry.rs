@@ -142,7 +142,7 @@ fn locate<'a>(run: &OwnedFd, place: &'a Path) -> io::Result<(OwnedFd, &'a OsStr)
     Ok((directories.try_fold(run.try_clone()?, open_directory)?, name))
 }
 
-fn read(directory: impl std::os::fd::AsFd, name: &OsStr) -> io::Result<(Vec<u8>, fs::Metadata)> {
+pub(super) fn read(directory: impl std::os::fd::AsFd, name: &OsStr) -> io::Result<(Vec<u8>, fs::Metadata)> {
     let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
     let not_regular = || io::Error::other("it is not a regular file of at most 64 MiB");
     let file = match rustix::fs::openat(directory, name, flags, Mode::empty()) {

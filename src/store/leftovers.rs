@@ -16,8 +16,16 @@ use crate::sys::kernel::matches;
 /// Each level holds a descriptor.
 const MAX_DEPTH: usize = 200;
 
-/// Names at the top of a private directory that are never work.
-const SCRATCH: [&str; 3] = [".*", "hsperfdata_*", "tmux-*"];
+/// What describes a run, and goes with it.
+const RECORDS: [&str; 2] = ["record.json", "ledger"];
+
+/// What decides about the entries of one run's private directories.
+struct Rules {
+    /// Besides dot entries, the names at the top that are not work.
+    scratch: Vec<String>,
+    /// These are work whatever their names.
+    unsaved: Vec<PathBuf>,
+}
 
 pub fn open_directory(parent: impl AsFd, name: impl rustix::path::Arg) -> Result<OwnedFd> {
     let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
@@ -40,22 +48,42 @@ pub fn sift(run: &OwnedFd) -> Vec<PathBuf> {
 
 fn sift_run(run: &OwnedFd, path: &Path, depth: usize, work: &mut Vec<PathBuf>) {
     let _ = unlinkat(run, "socket", AtFlags::empty());
-    let unsaved: Vec<_> = super::carry::unsaved(run).iter().map(|place| path.join(place)).collect();
+    #[derive(Default, serde::Deserialize)]
+    struct Record {
+        scratch: Vec<String>,
+    }
+    let record = super::carry::read(run, RECORDS[0].as_ref())
+        .ok()
+        .and_then(|(bytes, _)| serde_json::from_slice(&bytes).ok());
+    let Record { mut scratch } = record.unwrap_or_default();
+    scratch.truncate(1000);
+    let rules =
+        Rules { scratch, unsaved: super::carry::unsaved(run).iter().map(|place| path.join(place)).collect() };
     for name in ["home", "tmp"] {
-        sift_top(run, &path.join(name), depth, true, &unsaved, work);
+        sift_top(run, &path.join(name), depth, true, &rules, work);
     }
     // Its sub-agents' runs, at sub/runs/NAME and sub/kept/NAME.
     each_child(run, &path.join("sub"), depth, work, &|store, path, work| {
         each_child(store, path, depth, work, &|group, path, work| {
             let name = path.file_name().unwrap_or_default();
             open_directory(group, name).iter().for_each(|run| sift_run(run, path, depth + 3, work));
-            if unlinkat(group, name, AtFlags::REMOVEDIR).is_err()
-                && !work.last().is_some_and(|last| last.starts_with(path))
-            {
+            if !work.last().is_some_and(|last| last.starts_with(path)) && !remove_run(group, name) {
                 work.push(path.to_owned());
             }
         });
     });
+}
+
+/// Removes the directory of a run that holds no work. Returns whether that was all there was.
+pub fn remove_run(parent: &OwnedFd, name: &OsStr) -> bool {
+    if let Ok(run) = open_directory(parent, name) {
+        RECORDS.iter().for_each(|record| unlinkat(&run, *record, AtFlags::empty()).unwrap_or(()));
+    }
+    unlinkat(parent, name, AtFlags::REMOVEDIR).is_ok()
+}
+
+pub fn remove_overlay(run: &OwnedFd) {
+    ["upper", "work"].iter().for_each(|name| remove(run, name.as_ref(), 0).unwrap_or(()));
 }
 
 /// Visits what is in a directory, and removes the directory if that empties it.
@@ -80,27 +108,29 @@ fn each_child(
 }
 
 /// Sifts a private directory, or one that was made in it on the way to a grant.
-/// `unsaved` are work whatever their names.
+
 fn sift_top(
     parent: &OwnedFd,
     path: &Path,
     depth: usize,
     is_at_top: bool,
-    unsaved: &[PathBuf],
+    rules: &Rules,
     work: &mut Vec<PathBuf>,
 ) {
     each_child(parent, path, depth, work, &|directory, path, work| {
         let name = path.file_name().unwrap_or_default();
         let Ok(stat) = statat(directory, name, AtFlags::SYMLINK_NOFOLLOW) else { return };
 
-        let is_scratch = is_at_top && SCRATCH.iter().any(|pattern| matches(pattern.as_ref(), name));
+        let is_scratch = is_at_top
+            && (name.as_bytes().starts_with(b".")
+                || rules.scratch.iter().any(|pattern| matches(pattern.as_ref(), name)));
         // The view marks the directories that lead to a writable grant with the sticky bit.
         let is_marked = FileType::from_raw_mode(stat.st_mode).is_dir()
             && [0o1700, 0o1755].contains(&(stat.st_mode & 0o7777));
-        if unsaved.iter().any(|file| file == path) {
+        if rules.unsaved.iter().any(|file| file == path) {
             work.push(path.to_owned());
-        } else if is_marked || unsaved.iter().any(|file| file.starts_with(path)) {
-            sift_top(directory, path, depth + 1, false, unsaved, work);
+        } else if is_marked || rules.unsaved.iter().any(|file| file.starts_with(path)) {
+            sift_top(directory, path, depth + 1, false, rules, work);
         } else if !is_scratch && holds_work(directory, name, depth) || remove(directory, name, depth).is_err()
         {
             work.push(path.to_owned());

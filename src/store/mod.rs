@@ -17,7 +17,7 @@ use rustix::fs::{AtFlags, FlockOperation, Mode, flock, mkdirat};
 use rustix::io::Errno;
 
 pub use self::carry::Carried;
-use self::leftovers::{names_in, open_directory};
+pub use self::leftovers::{names_in, open_directory};
 use crate::error::{Cannot, Result, error};
 use crate::policy::path::RealPath;
 use crate::policy::places::{INSIDE_STATE, Places, is_ours_to_make};
@@ -26,31 +26,42 @@ use crate::text::show;
 pub struct Store {
     pub path: RealPath,
     runs: OwnedFd,
+    holds_changes: Judge,
 }
+
+/// Tells whether the overlay in a run's directory holds a change.
+pub type Judge = fn(&Path) -> bool;
 
 impl Store {
     /// Opens the user's store, and makes it if there is none.
-    pub fn open(places: &Places) -> Result<Self> {
+    pub fn open(places: &Places, holds_changes: Judge) -> Result<Self> {
+        let path = Self::locate(places)?;
+        let runs =
+            open_directory(rustix::fs::CWD, &*path.join("runs")).cannot(format_args!("open {path}/runs"))?;
+        Ok(Self { path, runs, holds_changes })
+    }
+
+    fn locate(places: &Places) -> Result<RealPath> {
         if places.inside {
-            return Self::open_at(places, INSIDE_STATE.as_ref());
+            return Self::make_at(places, INSIDE_STATE.as_ref());
         }
         if let Some(run_dir) = &places.landlock_run {
-            return Self::open_at(places, &run_dir.join("sub"));
+            return Self::make_at(places, &run_dir.join("sub"));
         }
         let directories = places.state_directories();
         let (fallback, preferred) = directories.split_last().expect("there is always a fallback");
         // A home that does not exist is not ours to make.
         let has_place = places.home.found.is_ok() || !preferred[0].starts_with(&places.home.real);
-        let first = has_place.then(|| Self::open_at(places, &preferred[0]));
+        let first = has_place.then(|| Self::make_at(places, &preferred[0]));
         match first {
-            Some(Ok(store)) => Ok(store),
-            Some(Err(error)) => Self::open_at(places, fallback).map_err(|_| error),
-            None => Self::open_at(places, fallback),
+            Some(Ok(path)) => Ok(path),
+            Some(Err(error)) => Self::make_at(places, fallback).map_err(|_| error),
+            None => Self::make_at(places, fallback),
         }
         .map_err(|error| error.remedy("set XDG_STATE_HOME to a directory of your own"))
     }
 
-    fn open_at(places: &Places, path: &Path) -> Result<Self> {
+    fn make_at(places: &Places, path: &Path) -> Result<RealPath> {
         let uid = rustix::process::geteuid().as_raw();
         let runs = path.join("runs");
         if !runs.is_dir() {
@@ -68,21 +79,16 @@ impl Store {
         if stat.st_mode & 0o077 != 0 {
             rustix::fs::chmod(&*real, Mode::RWXU).cannot(format_args!("make {real} private"))?;
         }
-        Self::at(real)
-    }
-
-    fn at(path: RealPath) -> Result<Self> {
-        let runs =
-            open_directory(rustix::fs::CWD, &*path.join("runs")).cannot(format_args!("open {path}/runs"))?;
-        Ok(Self { path, runs })
+        Ok(real)
     }
 
     /// Makes a run's directory. Without a name it gets a random one.
-    pub fn begin(&self, name: Option<&str>) -> Result<Run> {
+    /// With an `overlay` on that directory, it resumes the one that was kept under its name.
+    pub fn begin(&self, name: Option<&str>, overlay: Option<&RealPath>) -> Result<Run> {
         // A sweep holds the lock of a dead run for a moment, so a taken name gets a few tries.
         for _ in 0..50 {
             let name = name.map_or_else(random_name, str::to_owned);
-            match self.try_begin(&name) {
+            match self.try_begin(&name, overlay) {
                 Err(Errno::EXIST) => match self.lock(&name) {
                     Ok(stale) => self.finish(stale)?.iter().for_each(Kept::report_killed),
                     Err(_) => std::thread::sleep(std::time::Duration::from_millis(5)),
@@ -99,10 +105,38 @@ impl Store {
         })
     }
 
-    fn try_begin(&self, name: &str) -> Result<Run, Errno> {
-        mkdirat(&self.runs, name, Mode::RWXU)?;
-        let run = self.lock(name).map_err(|_| Errno::NOENT)?;
-        ["home", "tmp", "sub"].into_iter().try_for_each(|part| mkdirat(&run.directory, part, Mode::RWXU))?;
+    fn try_begin(&self, name: &str, overlay: Option<&RealPath>) -> Result<Run, Errno> {
+        let kept = self.path.join("kept").join(name);
+        let run = if overlay.is_some() && kept.join("upper").is_dir() {
+            // The lock waits out an `apply`, and goes with the directory.
+            let directory = open_directory(rustix::fs::CWD, &*kept)?;
+            flock(&directory, FlockOperation::LockExclusive)?;
+            rustix::fs::renameat_with(
+                rustix::fs::CWD,
+                &*kept,
+                &self.runs,
+                name,
+                rustix::fs::RenameFlags::NOREPLACE,
+            )?;
+            Run { name: name.to_owned(), path: self.path.join("runs").join(name), directory }
+        } else {
+            mkdirat(&self.runs, name, Mode::RWXU)?;
+            self.lock(name).map_err(|_| Errno::NOENT)?
+        };
+        let make = |part| match mkdirat(&run.directory, part, Mode::RWXU) {
+            Err(Errno::EXIST) => Ok(false),
+            made => made.map(|()| true),
+        };
+        ["home", "tmp", "sub"]
+            .into_iter()
+            .chain(overlay.map(|_| "work"))
+            .try_for_each(|part| make(part).map(drop))?;
+        if let Some(lower) = overlay
+            && make("upper")?
+        {
+            let mode = Mode::from_raw_mode(rustix::fs::stat(&**lower)?.st_mode);
+            rustix::fs::chmodat(&run.directory, "upper", mode, AtFlags::empty())?;
+        }
         Ok(run)
     }
 
@@ -132,7 +166,11 @@ impl Store {
     /// Removes the directory of a run that has ended, and keeps what was work.
     pub fn finish(&self, run: Run) -> Result<Option<Kept>> {
         let work = leftovers::sift(&run.directory);
-        if work.is_empty() && rustix::fs::unlinkat(&self.runs, &run.name, AtFlags::REMOVEDIR).is_ok() {
+        let has_changes = (self.holds_changes)(&run.path);
+        if !has_changes {
+            leftovers::remove_overlay(&run.directory);
+        }
+        if work.is_empty() && !has_changes && leftovers::remove_run(&self.runs, run.name.as_ref()) {
             return Ok(None);
         }
         let kept = self.path.join("kept");
@@ -146,6 +184,7 @@ impl Store {
         Ok(Some(Kept {
             place: keep().cannot(format_args!("move the work in {} to {kept}", run.path))?,
             work,
+            has_changes,
         }))
     }
 
@@ -187,22 +226,29 @@ pub struct Kept {
     place: RealPath,
     /// Relative to `place`.
     work: Vec<PathBuf>,
+    has_changes: bool,
 }
 
 impl Kept {
     fn report_killed(&self) {
-        tracing::warn!("a run that was killed left work: {self}");
+        tracing::warn!("a run that was killed left {self}");
     }
 }
 
 impl std::fmt::Display for Kept {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         const NAMED: usize = 3;
-        let names: Vec<_> = self.work.iter().take(NAMED).map(|path| show(path).to_string()).collect();
-        f.write_str(&names.join(", "))?;
-        if self.work.len() > NAMED {
-            write!(f, " and {} more", self.work.len() - NAMED)?;
-        }
-        write!(f, " in {}", self.place)
+        // As the command knew them.
+        let inside = |path: &PathBuf| match path.strip_prefix("home") {
+            Ok(rest) => format!("~/{}", show(rest)),
+            Err(_) if path.starts_with("tmp") => format!("/{}", show(path)),
+            Err(_) => format!("a sub-agent's {}", show(path.file_name().unwrap_or_default())),
+        };
+        let changes = self.has_changes.then(|| "changes to the working directory".to_owned());
+        let more = (self.work.len() > NAMED).then(|| format!("{} more", self.work.len() - NAMED));
+        let parts: Vec<_> =
+            changes.into_iter().chain(self.work.iter().take(NAMED).map(inside)).chain(more).collect();
+        let name = show(self.place.file_name().unwrap_or_default());
+        write!(f, "work in {} ({}); get it with: sandbox-run apply {name}", self.place, parts.join(", "))
     }
 }

@@ -33,7 +33,7 @@ impl Shelf {
     /// This is for a process that launches nothing: it may enter a user namespace.
     pub fn open() -> Result<Self> {
         let places = Places::find();
-        let store = Store::open(&places)?;
+        let store = Store::open(&places, crate::work::holds_changes)?;
         store.sweep_and_report();
         let path = store.path.join("kept");
         let kept = match Tree::open(&path) {

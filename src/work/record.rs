@@ -36,6 +36,9 @@ pub struct Record {
     pub hidden: Marks,
     pub protected: Marks,
     pub alerts: Vec<Bytes>,
+    /// The store reads these when it clears the run away.
+    #[serde(default)]
+    scratch: Vec<String>,
 }
 
 impl Record {
@@ -48,6 +51,7 @@ impl Record {
             home: Bytes::new(&*policy.home),
             working_dir: Bytes::new(&*policy.working_dir.value),
             copy_on_write,
+            scratch: policy.scratch.clone(),
             hidden: Marks::new(&policy.hidden),
             protected: Marks::new(&policy.protected),
             alerts: policy.alerts.keys().map(|path| Bytes::new(&**path)).collect(),
@@ -111,6 +115,7 @@ impl Record {
             hidden: Marks(Vec::new()),
             protected: Marks(Vec::new()),
             alerts: Vec::new(),
+            scratch: Vec::new(),
             ..self
         }
     }

@@ -13,6 +13,7 @@
 mod support;
 
 mod agents;
+mod cow;
 mod environment;
 mod files;
 mod git;
@@ -30,6 +31,7 @@ mod next_run;
 mod process;
 mod profiles;
 mod real_work;
+mod rescue;
 mod root;
 mod runtimes;
 mod signals;
@@ -40,4 +42,5 @@ mod subcommands;
 mod syscalls;
 mod terminal;
 mod toolchains;
+mod watch;
 mod working_dir;

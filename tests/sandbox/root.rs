@@ -12,6 +12,15 @@ fn with_own_etc(s: &Scratch, script: &str) -> Outcome {
 }
 
 #[test]
+fn a_grant_of_etc_leaves_our_directory_there_readable_by_all() {
+    as_root(|s| {
+        with_own_etc(s, "$RUNNER --grant /etc -- mkdir /etc/sandbox-run/profiles").fails_with(EROFS);
+        assert_eq!(s.host("stat -c %a ~/etc/sandbox-run"), "755\n");
+        with_own_etc(s, "$RUNNER --grant /etc -- mkdir /etc/other").succeeds();
+    });
+}
+
+#[test]
 fn files_under_etc_that_only_root_may_read_are_unreadable() {
     as_root(|s| {
         let secrets = ["shadow", "ssh/ssh_host_ed25519_key", "app/conf.d/token", "vault/key"];

@@ -16,6 +16,7 @@ use super::door::{Door, Side};
 use super::graft::Grafter;
 use super::handed::Input;
 use super::init::Above;
+use super::observer::Observer;
 use super::view::View;
 use super::watch::Watch;
 use super::{Job, tree, wait_for};
@@ -38,6 +39,7 @@ pub struct Setup<'a> {
     pub watch: Watch,
     pub signals: signal::Queue,
     pub command: Pid,
+    pub observer: Option<Observer>,
     pub inputs: Vec<Input>,
     pub terminal: Option<OwnedFd>,
 }
@@ -117,6 +119,12 @@ impl<'a> Service<'a> {
                 Ok(events) => events.into_iter().for_each(|event| self.outbox.push(event)),
                 Err(error) => return Some(Event::Lost(error)),
             }
+            if let Setup { observer: Some(observer), view: Some(view), policy, .. } = &mut self.sandbox {
+                observer
+                    .attend(view, policy)
+                    .into_iter()
+                    .for_each(|attempt| self.outbox.push(Event::Attempted(attempt)));
+            }
             self.answer_calls();
             let Setup { policy, host, gaps, .. } = &self.sandbox;
             self.children.admit(&Ancestry { policy, host, gaps });
@@ -132,10 +140,14 @@ impl<'a> Service<'a> {
     }
 
     fn wait(&self) {
-        let Setup { signals, supervisor, watch, .. } = &self.sandbox;
+        let Setup { signals, supervisor, watch, observer, .. } = &self.sandbox;
         let sources =
             [signals.as_fd(), supervisor.as_fd()].into_iter().chain(self.parent.as_ref().map(AsFd::as_fd));
-        let sources = sources.chain(watch.source()).chain(self.door.sources()).map(|fd| (fd, PollFlags::IN));
+        let sources = sources
+            .chain(watch.source())
+            .chain(observer.as_ref().map(Observer::source))
+            .chain(self.door.sources())
+            .map(|fd| (fd, PollFlags::IN));
         let unsent = (!self.outbox.is_empty()).then(|| (supervisor.as_fd(), PollFlags::OUT));
         let sources = sources.chain(self.children.sources()).chain(unsent);
         let mut fds: Vec<_> = sources.map(|(fd, flags)| PollFd::from_borrowed_fd(fd, flags)).collect();

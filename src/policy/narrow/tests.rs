@@ -5,7 +5,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 
 use super::*;
-use crate::policy::{Gap, Inherit, Isolation, Network, Private};
+use crate::policy::{Gap, Inherit, Isolation, Network, Private, Watching};
 
 /// Every path of up to three parts over a small alphabet, so that entries often meet.
 fn universe() -> Vec<RealPath> {
@@ -66,6 +66,9 @@ prop_compose! {
             variables: Default::default(),
             network: sourced(network),
             timeout: timeout.map(|seconds| sourced(Duration::from_secs(seconds))),
+            copy_on_write: sourced(false),
+            watching: sourced(Watching::Nothing),
+            scratch: Vec::new(),
             isolation: sourced(Isolation::Full),
             allow_userns: sourced(allow_userns),
             inherit_grants: sourced(inherit),

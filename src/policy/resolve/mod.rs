@@ -20,7 +20,7 @@ use super::path::{PathMap, RealPath};
 use super::places::Places;
 use super::profile::{Layer, Profile, Text};
 use super::trace::Trace;
-use super::{Inherit, Isolation, Network, Policy, Role, Skipped, Source, Sourced};
+use super::{Inherit, Isolation, Network, Policy, Role, Skipped, Source, Sourced, Watching};
 use crate::error::{Cannot, Result, error};
 use crate::text::show;
 
@@ -78,6 +78,9 @@ fn empty(profiles: Vec<String>, places: &Places) -> Policy {
         variables: Default::default(),
         network: Sourced::by_default(Network::None),
         timeout: None,
+        copy_on_write: Sourced::by_default(false),
+        watching: Sourced::by_default(Watching::Nothing),
+        scratch: Vec::new(),
         isolation: Sourced::by_default(Isolation::Full),
         allow_userns: Sourced::by_default(false),
         inherit_grants: Sourced::by_default(Inherit::Write),
@@ -101,6 +104,7 @@ fn like(parent: &Policy) -> Policy {
     // Those in system directories come along with the directories.
     policy.substitutes.retain(|path, _| parent.verdict(path).access().is_none());
     policy.to_make.clear();
+    policy.copy_on_write = Sourced::by_default(false);
     // The parent's flags are not the child's, to be refused if they are cut.
     let settings = [
         &mut policy.network.source,
@@ -173,6 +177,8 @@ impl Resolver<'_> {
         if let Some(parent) = self.parent {
             self.policy.max_depth = Sourced { value: parent.max_depth.value, source: Source::parent() };
             self.policy.isolation = Sourced { value: parent.isolation.value, source: Source::parent() };
+            self.policy.watching =
+                Sourced { value: parent.watching.value.min(Watching::Writes), source: Source::parent() };
             // A top-level run has no parent to inherit from, so there it is a default for children.
             if parent.depth == 0 && parent.inherit_grants.value != Inherit::Write {
                 self.policy.inherit_grants =
@@ -188,6 +194,14 @@ impl Resolver<'_> {
             self.last("--timeout", |profile| profile.limits.timeout.map(|timeout| timeout.0));
         let isolation = self.last("--isolation", |profile| profile.isolation);
         let allow_userns = self.last("--allow-userns", |profile| profile.allow_userns);
+        let copy_on_write = self.last("--cow", |profile| profile.copy_on_write);
+        let watching = self.last("--watch", |profile| match profile.watch {
+            _ if profile.watch_reads => Some(Watching::Everything),
+            watch => watch.map(|on| if on { Watching::Writes } else { Watching::Nothing }),
+        });
+        update(&mut self.policy.copy_on_write, copy_on_write);
+        update(&mut self.policy.watching, watching);
+        self.policy.scratch.extend(self.layers.iter().flat_map(|layer| layer.profile.paths.scratch.clone()));
         update(&mut self.policy.isolation, isolation);
         update(&mut self.policy.allow_userns, allow_userns);
         update(&mut self.policy.network, network);

@@ -1,0 +1,140 @@
+//! Init's half of `--watch` and `learn`. Seccomp shows a call before it runs and never its result,
+//! so this predicts from the view which calls will be denied. Nothing is enforced here.
+
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::io::IoSliceMut;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use nix::sys::uio::{RemoteIoVec, process_vm_readv};
+use rustix::event::{PollFd, PollFlags};
+use rustix::fs::{StatVfsMountFlags, fstatvfs};
+use serde::{Deserialize, Serialize};
+
+use super::view::{self, View};
+use super::wait_for;
+use crate::plan::observed::{Intent, OBSERVED, Observed, WRITES};
+use crate::policy::path::RealPath;
+use crate::policy::trace::Tracer;
+use crate::policy::{Access, Policy, Verdict};
+use crate::sys::notify::Listener;
+
+/// Of each kind of [`Attempt`], so that a program which probes many paths cannot crowd out real denials.
+const MAX_PATHS: usize = 5000;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Attempt {
+    pub path: RealPath,
+    pub access: Access,
+    /// It fails for lack of this path, so it is a denial only if that exists outside.
+    pub lacks: Option<RealPath>,
+}
+
+pub struct Observer {
+    listener: Listener,
+    /// The certain denials, and the others.
+    seen: [BTreeSet<Attempt>; 2],
+}
+
+impl Observer {
+    pub fn new(listener: OwnedFd) -> Self {
+        Self { listener: Listener::new(listener), seen: Default::default() }
+    }
+
+    pub fn source(&self) -> BorrowedFd<'_> {
+        self.listener.as_fd()
+    }
+
+    /// Looks at one waiting call, if there is one. Returns what it attempts that is new and will fail.
+    pub fn attend(&mut self, view: &View, policy: &Policy) -> Vec<Attempt> {
+        let mut waiting = [PollFd::new(&self.listener, PollFlags::IN)];
+        wait_for(&mut waiting, Some(Default::default()));
+        let mut attempts = Vec::new();
+        if waiting[0].revents().contains(PollFlags::IN) {
+            let _ = self.listener.look_at_next(|pid, call| {
+                let paths = OBSERVED.iter().filter(|observed| observed.0 == libc::c_long::from(call.nr));
+                attempts
+                    .extend(paths.filter_map(|observed| predict(view, policy, pid, observed, &call.args)));
+            });
+        }
+        attempts.retain(|attempt| {
+            let seen = &mut self.seen[usize::from(attempt.lacks.is_some())];
+            seen.len() < MAX_PATHS && seen.insert(attempt.clone())
+        });
+        attempts
+    }
+}
+
+fn predict(
+    view: &View,
+    policy: &Policy,
+    pid: u32,
+    observed: &Observed,
+    arguments: &[u64; 6],
+) -> Option<Attempt> {
+    let &Observed(_, intent, directory, name) = observed;
+    let named = named_path(pid, directory.map(|index| arguments[index] as i32), arguments[name])?;
+    let (tracer, root) = (Tracer::default(), RealPath::new("/"));
+    let path = match intent {
+        Intent::Create | Intent::Remove | Intent::Replace => {
+            tracer.trace(&root, named.parent()?).real.join(named.file_name()?)
+        }
+        _ => tracer.trace(&root, &named).real,
+    };
+    // These lead through /proc/self, which to us is another process.
+    if [&named, &*path]
+        .iter()
+        .any(|path| path.starts_with("/proc") || path.starts_with("/dev") && !path.starts_with("/dev/shm"))
+    {
+        return None;
+    }
+    let (nearest, found) = path
+        .ancestors()
+        .find_map(|above| Some((above, view::open(&view.root, &RealPath::new(above)).ok()?)))?;
+    let (exists, verdict) = (nearest == &*path, policy.verdict(&path));
+    let (access, needed) = match intent {
+        Intent::Create if exists => return None,
+        Intent::Look => (Access::Read, path.clone()),
+        Intent::Open(flags) if arguments[flags] as i32 & WRITES == 0 => (Access::Read, path.clone()),
+        Intent::Open(flags) if arguments[flags] as i32 & libc::O_CREAT == 0 => (Access::Write, path.clone()),
+        Intent::Remove => (Access::Write, path.clone()),
+        _ => (Access::Write, path.join("..")),
+    };
+    let is_missing = !nearest.starts_with(&needed);
+    let lacks = match verdict {
+        Verdict::Hidden(at, _) if nearest.starts_with(at) => None,
+        Verdict::Outside | Verdict::Private(_) if is_missing => Some(needed),
+        _ if is_missing || access == Access::Read => return None,
+        _ if fstatvfs(&found).ok()?.f_flag.contains(StatVfsMountFlags::RDONLY) => None,
+        _ => return None,
+    };
+    Some(Attempt { path, access, lacks })
+}
+
+/// The absolute path that a call names.
+fn named_path(pid: u32, directory: Option<i32>, address: u64) -> Option<PathBuf> {
+    const PAGE: usize = 4096;
+    let (mut bytes, base) = ([0; libc::PATH_MAX as usize], address as usize);
+    // In two parts, because the string may end just before a page that is not mapped.
+    let first = PAGE - base % PAGE;
+    let parts = [
+        RemoteIoVec { base, len: first },
+        RemoteIoVec { base: base.checked_add(first)?, len: bytes.len() - first },
+    ];
+    let length = process_vm_readv(
+        nix::unistd::Pid::from_raw(pid.cast_signed()),
+        &mut [IoSliceMut::new(&mut bytes)],
+        &parts,
+    )
+    .ok()?;
+    let name = bytes[..length].split(|&byte| byte == 0).next().filter(|name| !name.is_empty())?;
+    let start = match directory {
+        _ if name.starts_with(b"/") => PathBuf::new(),
+        None | Some(libc::AT_FDCWD) => std::fs::read_link(format!("/proc/{pid}/cwd")).ok()?,
+        Some(fd) => std::fs::read_link(format!("/proc/{pid}/fd/{fd}")).ok()?,
+    };
+    Some(start.join(OsStr::from_bytes(name)))
+        .filter(|path| path.is_absolute() && path.as_os_str().len() < bytes.len())
+}
