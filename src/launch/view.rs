@@ -158,11 +158,11 @@ fn try_create(parent: &OwnedFd, step: &Step) -> io::Result<()> {
         _ => rustix::fs::mknodat(parent, name, FileType::RegularFile, Mode::empty(), 0)?,
     }
     if let Action::Link(_) | Action::File(_) = step.action {
-        let epoch = Timespec { tv_sec: 0, tv_nsec: 0 };
+        let date = Timespec { tv_sec: crate::store::OWN_TIME, tv_nsec: 0 };
         rustix::fs::utimensat(
             parent,
             name,
-            &Timestamps { last_access: epoch, last_modification: epoch },
+            &Timestamps { last_access: date, last_modification: date },
             AtFlags::SYMLINK_NOFOLLOW,
         )?;
     }

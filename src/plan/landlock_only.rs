@@ -5,7 +5,8 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use super::mounts::{DEVICES, is_closed_to_caller, rights_of};
+use super::fixtures::DEVICES;
+use super::mounts::{is_closed_to_caller, rights_of};
 use super::{Action, Host, Rights, Step, inspect_here};
 use crate::error::{Cannot, Error, Result, error};
 use crate::policy::path::{RealPath, Tree};

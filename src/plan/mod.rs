@@ -2,6 +2,7 @@
 //! that a launch carries out.
 
 pub mod filter;
+mod fixtures;
 pub mod gaps;
 mod landlock_only;
 mod mounts;
@@ -13,7 +14,7 @@ use std::io;
 
 use rustix::fs::Stat;
 
-pub use self::mounts::{EMPTY_DIRECTORY, EMPTY_FILE, STAGE, spare};
+pub use self::fixtures::{EMPTY_DIRECTORY, EMPTY_FILE, STAGE, spare};
 use crate::error::{Cannot, Result, error, reason};
 use crate::policy::path::RealPath;
 use crate::policy::places::Places;

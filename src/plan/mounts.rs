@@ -9,32 +9,8 @@ use rustix::fs::{FileType, Stat};
 use super::{Action, Host, Inspect, Rights, Step};
 use crate::error::{Cannot, Result};
 use crate::policy::path::{RealPath, Tree};
-use crate::policy::places::{INSIDE, INSIDE_BIN, INSIDE_PROFILES, INSIDE_SOCKET, INSIDE_STATE};
+use crate::policy::places::INSIDE;
 use crate::policy::{Access, Policy, Private, Role, Verdict};
-
-// These are in init's own directory, which lies under the mount at `INSIDE_STATE`. Even a command
-// with capabilities in a namespace of its own cannot get there.
-
-/// What hidden paths are covered with.
-pub const EMPTY_FILE: &str = "empty-file";
-pub const EMPTY_DIRECTORY: &str = "empty-directory";
-/// Where a live grant gets its guards.
-pub const STAGE: &str = "stage";
-
-/// Directories with a Landlock rule, to be mounted above live grants.
-pub fn spare(index: usize) -> Option<String> {
-    (index < 8).then(|| format!("spare-{index}"))
-}
-
-pub const DEVICES: [&str; 6] =
-    ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
-const DEVICE_LINKS: [(&str, &str); 5] = [
-    ("/dev/fd", "/proc/self/fd"),
-    ("/dev/stdin", "/proc/self/fd/0"),
-    ("/dev/stdout", "/proc/self/fd/1"),
-    ("/dev/stderr", "/proc/self/fd/2"),
-    ("/dev/ptmx", "pts/ptmx"),
-];
 
 /// What the steps so far have put at a path.
 #[derive(Clone, Copy, PartialEq)]
@@ -80,7 +56,7 @@ pub fn lay_out(
             None,
         );
     }
-    layout.fixtures();
+    layout.steps.extend(super::fixtures::steps(host, run_dir));
     let marks = policy.hidden.marks().keys().chain(policy.protected.marks().keys());
     let paths: BTreeSet<&RealPath> = policy
         .grants
@@ -118,58 +94,6 @@ pub fn is_closed_to_caller(host: &Host, path: &RealPath, stat: &Stat) -> bool {
 impl Layout<'_> {
     fn push(&mut self, path: impl AsRef<Path>, action: Action, rule: Option<Rights>) {
         self.steps.push(Step { path: RealPath::new(path), action, rule });
-    }
-
-    /// `/proc` and `/dev`, which are the same under every policy.
-    fn fixtures(&mut self) {
-        const DIRECTORY: Action = Action::Directory { mode: 0o755 };
-        // Root owns the entries of /proc, and could change their modes for the whole host.
-        let proc_access = if self.host.is_root() { Access::Read } else { Access::Write };
-        self.push("/proc", DIRECTORY, None);
-        self.push("/proc", Action::Proc(proc_access), Some(Rights::Use));
-        self.push("/dev", DIRECTORY, Some(Rights::Use));
-        for device in DEVICES {
-            self.push(device, Action::Placeholder, None);
-            self.push(device, Action::Device, None);
-        }
-        for (link, target) in DEVICE_LINKS {
-            self.push(link, Action::Link(target.into()), None);
-        }
-        self.push("/dev/pts", DIRECTORY, None);
-        self.push("/dev/pts", Action::Terminals, None);
-        self.push(INSIDE, DIRECTORY, Some(Rights::Read));
-        let backstage = RealPath::new(INSIDE_STATE);
-        self.push(&backstage, Action::Backstage, None);
-        self.push(backstage.join(EMPTY_FILE), Action::Placeholder, None);
-        self.push(backstage.join(EMPTY_DIRECTORY), Action::Directory { mode: 0 }, None);
-        self.push(backstage.join(STAGE), DIRECTORY, None);
-        (0..)
-            .map_while(spare)
-            .for_each(|spare| self.push(backstage.join(spare), DIRECTORY, Some(Rights::Write)));
-
-        // What it takes to start a sub-agent.
-        self.push(INSIDE_SOCKET, Action::Listen, Some(Rights::Connect));
-        self.push(INSIDE_BIN, DIRECTORY, None);
-        let bind = |from, access, directory| Action::Bind { from, access, directory };
-        match self.host.program.clone() {
-            Some(file) => {
-                let program = Path::new(INSIDE_BIN).join("sandbox-run");
-                self.push(&program, Action::Placeholder, None);
-                self.push(&program, bind(file, Access::Read, false), None);
-            }
-            // By its directory: the file itself cannot be mounted again once an upgrade has replaced it.
-            None => self.push(INSIDE_BIN, bind(RealPath::new(INSIDE_BIN), Access::Read, true), None),
-        }
-
-        self.push(INSIDE_STATE, bind(self.run_dir.join("sub"), Access::Write, true), Some(Rights::Write));
-        self.push(INSIDE_PROFILES, DIRECTORY, None);
-        for (path, text) in &self.host.profiles {
-            self.push(
-                Path::new(INSIDE_PROFILES).join(path.file_name().unwrap_or_default()),
-                Action::File(text.clone()),
-                None,
-            );
-        }
     }
 
     /// The innermost entry above `path`.

@@ -108,7 +108,6 @@ fn each_child(
 }
 
 /// Sifts a private directory, or one that was made in it on the way to a grant.
-
 fn sift_top(
     parent: &OwnedFd,
     path: &Path,
@@ -147,10 +146,12 @@ fn holds_work(parent: &OwnedFd, name: &OsStr, depth: usize) -> bool {
                 let directory = open_directory(parent, name)?;
                 names_in(&directory)?.iter().any(|name| holds_work(&directory, name, depth + 1))
             }
-            // Our own files are empty with mode 000, or like our links dated 1970.
-            FileType::RegularFile if stat.st_mtime == 0 && stat.st_mode & 0o7777 == 0o444 => false,
+            // Our own files are empty with mode 000, or like our links have our own date.
+            FileType::RegularFile if stat.st_mtime == super::OWN_TIME && stat.st_mode & 0o7777 == 0o444 => {
+                false
+            }
             FileType::RegularFile => stat.st_size > 0 || stat.st_mode & 0o7777 != 0,
-            FileType::Symlink => stat.st_mtime != 0,
+            FileType::Symlink => stat.st_mtime != super::OWN_TIME,
             _ => false,
         })
     };

@@ -23,6 +23,10 @@ use crate::policy::path::RealPath;
 use crate::policy::places::{INSIDE_STATE, Places, is_ours_to_make};
 use crate::text::show;
 
+/// The date of the links and files that we put in a private directory. It tells them from work, even
+/// after a crash. It is not 0, which reproducible archives use.
+pub const OWN_TIME: i64 = 23_456_789;
+
 pub struct Store {
     pub path: RealPath,
     runs: OwnedFd,

@@ -87,17 +87,31 @@ impl Applier<'_> {
                 self.judge(change, done, &mut blocked)?;
             }
         }
-        // The run is about to be removed, and with it the only other copy.
+        // The run is about to be removed, and with it the only other copy. Rescued work may have
+        // gone to several file systems.
+        let mut devices = BTreeSet::from([fs::fstat(&layer.host.root).map(|stat| stat.st_dev).ok()]);
+        for directory in self.written_directories(layer) {
+            if devices.insert(fs::fstat(&directory).map(|stat| stat.st_dev).ok()) {
+                fs::syncfs(&directory)
+                    .cannot(format_args!("flush what is below {} to disk", layer.target))?;
+            }
+        }
         fs::syncfs(&layer.host.root).cannot(format_args!("flush {} to disk", layer.target))
+    }
+
+    fn written_directories<'b>(
+        &'b self,
+        layer: &'b Layer,
+    ) -> impl Iterator<Item = std::os::fd::OwnedFd> + 'b {
+        let written = self.ledger.written().filter_map(|path| path.strip_prefix(&layer.target).ok());
+        let directories: BTreeSet<_> = written.filter_map(Path::parent).collect();
+        directories.into_iter().filter_map(|directory| layer.host.directory(directory).ok())
     }
 
     /// Removes the file that an interrupted `apply` was writing.
     fn clear(&self, layer: &Layer, unfinished: &str) {
-        let written = self.ledger.written().filter_map(|path| path.strip_prefix(&layer.target).ok());
-        for directory in written.filter_map(Path::parent).collect::<BTreeSet<_>>() {
-            if let Ok(directory) = layer.host.directory(directory) {
-                let _ = fs::unlinkat(directory, unfinished, AtFlags::empty());
-            }
+        for directory in self.written_directories(layer) {
+            let _ = fs::unlinkat(directory, unfinished, AtFlags::empty());
         }
     }
 

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::FileType;
 
 use super::ledger::{Entry, Ledger, look_alike};
-use super::tree::{Node, Time, Tree, same_bytes};
+use super::tree::{Node, Time, Tree, same_bytes, same_data};
 use crate::error::reason;
 use crate::policy::path::RealPath;
 
@@ -33,11 +33,14 @@ pub struct Site {
     /// In the top run's directory.
     pub place: PathBuf,
     pub target: RealPath,
+    /// The directories above this are trusted, whoever owns them: the user chose to work there.
+    pub working_dir: Option<RealPath>,
 }
 
 pub struct Layer {
     pub kind: Kind,
     pub target: RealPath,
+    working_dir: Option<RealPath>,
     pub source: Tree,
     pub host: Tree,
 }
@@ -112,7 +115,13 @@ impl Layer {
     pub fn open(run: &Tree, site: &Site) -> io::Result<Self> {
         let host = Tree::open(&site.target)?;
         let host = if let Kind::Overlay(_) = site.kind { host.without_mounts() } else { host };
-        Ok(Self { kind: site.kind, target: site.target.clone(), source: run.below(&site.place)?, host })
+        Ok(Self {
+            kind: site.kind,
+            target: site.target.clone(),
+            working_dir: site.working_dir.clone(),
+            source: run.below(&site.place)?,
+            host,
+        })
     }
 
     pub fn is_overlay(&self) -> bool {
@@ -144,8 +153,13 @@ impl Layer {
     }
 
     fn is_same(&self, path: &Path, old: &Node, new: &Node) -> io::Result<bool> {
-        Ok((old.kind(), old.permissions(), old.size) == (new.kind(), new.permissions(), new.size)
-            && same_bytes(self.host.content(path, old)?, self.source.content(path, new)?)?)
+        if (old.kind(), old.permissions(), old.size) != (new.kind(), new.permissions(), new.size) {
+            Ok(false)
+        } else if old.kind().is_file() {
+            same_data(&self.host.file(path)?, &self.source.file(path)?, old.size)
+        } else {
+            same_bytes(self.host.content(path, old)?, self.source.content(path, new)?)
+        }
     }
 }
 
@@ -208,8 +222,13 @@ impl Scan<'_> {
         };
         if self.ledger.get(target).is_none() {
             let was_disturbed = match old {
-                // Adding an entry sets both times. A rename or a new mode sets one.
-                Some(old) if had_directory && old.changed != old.modified => {
+                // Adding an entry sets both times. A rename or a new mode sets one, but an entry
+                // added afterwards hides that, so what is about to be deleted gets no benefit of the doubt.
+                Some(old)
+                    if had_directory
+                        && (old.changed != old.modified
+                            || above.was_edited && (above.is_opaque || !has_directory)) =>
+                {
                     above.was_moved || layer.is_recent(Some(old))
                 }
                 Some(_) => above.was_moved,
@@ -247,8 +266,9 @@ impl Scan<'_> {
         if obstacle.is_none() && !had_directory && old.is_some_and(|old| old.links > 1) {
             entry.expect(old.as_ref());
         }
-        let was_moved =
-            above.was_moved || above.was_edited && entry.was_disturbed && had_directory && !is_ours;
+        let is_swapped = entry.first.map(|first| first.inode) != old.map(|old| old.inode);
+        let was_moved = above.was_moved
+            || had_directory && !is_ours && (is_swapped || above.was_edited && entry.was_disturbed);
         if !is_same && !is_idle {
             self.note(path, old, new, obstacle);
         }
@@ -280,13 +300,18 @@ impl Scan<'_> {
         if leads_to_grant {
             new.mode &= !0o1000;
         }
+        let is_around_project =
+            self.layer.working_dir.as_ref().is_some_and(|project| project.starts_with(target));
         let before = self.changes.len();
         match old {
             None => self.note(path, old, Some(new), None),
             Some(found) if !found.is_dir() => self.note(path, old, Some(new), Some(Obstacle::Exists)),
             // Anybody can make a directory in /tmp, and wait for the work.
             Some(found)
-                if self.layer.kind == Kind::Tmp && above.is_top && !leads_to_grant && is_foreign(&found) =>
+                if self.layer.kind == Kind::Tmp
+                    && above.is_top
+                    && is_foreign(&found)
+                    && !is_around_project =>
             {
                 self.note(path, old, Some(new), Some(Obstacle::Foreign))
             }
@@ -314,7 +339,7 @@ fn is_foreign(node: &Node) -> bool {
 
 /// Whether the view made it, in a private directory.
 fn is_mount_point(node: &Node) -> bool {
-    let (mode, is_undated) = (node.mode & 0o7777, node.modified.seconds == 0);
+    let (mode, is_undated) = (node.mode & 0o7777, node.modified.seconds == crate::store::OWN_TIME);
     match node.kind() {
         FileType::RegularFile => node.size == 0 && mode == 0 || is_undated && mode == 0o444,
         FileType::Symlink => is_undated,

@@ -37,6 +37,7 @@ pub fn find(places: &Places, run: &Tree, name: &str, record: Option<&Record>) ->
         run,
         home: record.map_or_else(|| places.home.real.clone(), |record| record.home.path()),
         tmp: places.tracer.trace(&RealPath::new("/"), "/tmp").real,
+        working_dir: record.map(|record| record.working_dir.path()),
         parts: Vec::new(),
     };
     search.visit(name.to_owned(), PathBuf::new(), record.cloned(), 0);
@@ -44,13 +45,19 @@ pub fn find(places: &Places, run: &Tree, name: &str, record: Option<&Record>) ->
 }
 
 pub fn overlay(record: &Record) -> Site {
-    Site { kind: Kind::Overlay(record.started), place: "upper".into(), target: record.working_dir.path() }
+    Site {
+        kind: Kind::Overlay(record.started),
+        place: "upper".into(),
+        target: record.working_dir.path(),
+        working_dir: None,
+    }
 }
 
 struct Search<'a> {
     run: &'a Tree,
     home: RealPath,
     tmp: RealPath,
+    working_dir: Option<RealPath>,
     parts: Vec<Part>,
 }
 
@@ -59,7 +66,12 @@ impl Search<'_> {
         let mut part = Part { id, place, record, sites: Vec::new(), strays: Vec::new() };
         let mut children = Vec::new();
         for place in self.list(&part.place, &mut part.strays) {
-            let site = |kind, target: &RealPath| Site { kind, place: place.clone(), target: target.clone() };
+            let site = |kind, target: &RealPath| Site {
+                kind,
+                place: place.clone(),
+                target: target.clone(),
+                working_dir: self.working_dir.clone(),
+            };
             match (place.file_name().and_then(|name| name.to_str()).unwrap_or_default(), &part.record) {
                 (name, _) if BOOKKEEPING.contains(&name) => {}
                 ("work", _) if level == 0 => {}

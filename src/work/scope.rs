@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::layer::{Change, Kind, Layer};
+use super::layer::{Change, Kind, Layer, Obstacle};
 use super::ledger::Ledger;
 use super::record::Record;
 use crate::error::{Result, error};
@@ -42,7 +42,9 @@ impl Scope {
     /// Whether it was asked for, or is a directory that such a change needs.
     pub fn takes(&self, change: &Change) -> bool {
         let leads_to = |named: &RealPath| named.starts_with(&change.target);
-        let is_needed = change.makes_directory() || change.obstacle.is_some() && change.old.is_none();
+        let is_needed = change.makes_directory()
+            || change.obstacle == Some(Obstacle::Foreign)
+            || change.obstacle.is_some() && change.old.is_none();
         self.named.is_empty()
             || self.names_within(change, Path::new("/"))
             || is_needed && self.named.iter().any(leads_to)
@@ -59,8 +61,8 @@ impl Scope {
     /// The protected path that keeps `change` out, unless that was named.
     pub fn guard(&self, layer: &Layer, ledger: &Ledger, change: &Change) -> Option<RealPath> {
         let listed = self.guarded.holds(&change.target).map(|(path, _)| path.clone());
-        // A link above a protected path would decide what is found there.
-        let redirects = change.new.is_some_and(|new| new.kind().is_symlink())
+        // A link above a protected path, or a `.git` file, would decide what is found there.
+        let redirects = change.new.is_some_and(|new| !new.is_dir())
             && self.guarded.marks().within(&change.target).any(|(_, mark)| mark.on);
         listed
             .or_else(|| redirects.then(|| change.target.clone()))

@@ -182,3 +182,24 @@ pub fn same_bytes(one: impl Read, other: impl Read) -> io::Result<bool> {
         other.consume(length);
     }
 }
+
+/// Compares two files of one size, and skips where both have a hole.
+pub fn same_data(mut one: &File, mut other: &File, size: u64) -> io::Result<bool> {
+    use std::io::Seek;
+    const PIECE: u64 = 1 << 20;
+    let next_data = |file: &File, from| match rustix::fs::seek(file, rustix::fs::SeekFrom::Data(from)) {
+        Err(rustix::io::Errno::NXIO) => Ok(size),
+        found => found,
+    };
+    let mut done = 0;
+    while done < size {
+        let start = next_data(one, done)?.min(next_data(other, done)?);
+        one.seek(io::SeekFrom::Start(start))?;
+        other.seek(io::SeekFrom::Start(start))?;
+        if !same_bytes(one.take(PIECE), other.take(PIECE))? {
+            return Ok(false);
+        }
+        done = start.saturating_add(PIECE);
+    }
+    Ok(true)
+}

@@ -136,13 +136,38 @@ fn modes_that_shut_the_owner_out_are_applied() {
         s.host("mkdir shut; chmod 555 shut");
         hold_back(
             s,
-            "chmod u+w shut; echo 1 > shut/f; chmod u-w shut; mkdir d; echo 1 > d/f; chmod 0 d/f d; touch s; chmod 4755 s",
+            "chmod u+w shut; echo 1 > shut/f; chmod u-w shut; mkdir d; echo 1 > d/f; chmod 0 d/f d; touch s; chmod 755 s; test $(id -u) = 0 || chmod u+s s",
         );
         s.runner("apply w").run().succeeds();
         assert_eq!(
             s.host("stat -c %a shut d s; chmod 700 d shut; stat -c %a d/f; cat shut/f"),
             "555\n0\n755\n0\n1\n"
         );
+    });
+}
+
+#[test]
+fn a_deleted_directory_does_not_take_along_what_the_host_moved_there() {
+    each_caller(|s| {
+        for change in ["mv data old; mv ~/notes data", "mv ~/notes data/; touch data/notes/new"] {
+            s.host("rm -rf data old; mkdir data ~/notes; echo 1 > data/file; echo mine > ~/notes/thesis");
+            hold_back(s, "rm -r data");
+            s.host(change);
+            s.runner("apply w").run().exits(1).says("changed on the host");
+            assert_eq!(s.host("find data -name thesis -exec cat {} +"), "mine\n");
+            s.runner("discard w").run().succeeds();
+        }
+    });
+}
+
+#[test]
+fn a_new_git_file_is_applied_only_by_name() {
+    each_caller(|s| {
+        hold_back(s, "echo 'gitdir: meta' > .git");
+        s.runner("apply w").run().exits(1).says(".git");
+        assert!(!s.exists(".git"));
+        s.runner("apply w .git").run().succeeds();
+        assert!(s.exists(".git"));
     });
 }
 

@@ -192,3 +192,14 @@ fn the_store_is_private_and_a_newer_format_is_refused() {
         assert!(s.exists("~/file"));
     });
 }
+
+#[test]
+fn files_dated_1970_and_huge_holes_are_rescued() {
+    each_caller(|s| {
+        let script = "cd; mkdir p; ln -s a p/link; echo 1 > p/old; chmod 444 p/old; touch -hd @0 p/*; truncate -s 1T huge";
+        s.sh("--name r", script).run().succeeds();
+        s.runner("apply r ~/huge").run().succeeds();
+        s.runner("apply r").run().succeeds();
+        assert_eq!(s.host("cd; readlink p/link; cat p/old; stat -c %s huge"), "a\n1\n1099511627776\n");
+    });
+}

@@ -2,12 +2,15 @@
 //!
 //! The fields of the reports are a public interface. Add to them; never rename one.
 
+mod path;
+
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
 use serde::Serialize;
 
+use self::path::PathReport;
 use super::options::Options;
 use super::{print, print_json, table};
 use crate::error::{Cannot, Result};
@@ -15,10 +18,8 @@ use crate::launch::{Sandbox, call};
 use crate::plan::{Action, Rights, Step, gaps};
 use crate::policy::path::RealPath;
 use crate::policy::places::Places;
-use crate::policy::{
-    Access, OWN_CONFIG, OWN_STATE, Policy, Private, Role, Source, Verdict, environment, name_of,
-};
-use crate::text::{quote, show};
+use crate::policy::{Access, Policy, Private, Role, Source, Verdict, environment, name_of};
+use crate::text::show;
 
 #[derive(clap::Args)]
 #[command(args_override_self = true)]
@@ -309,85 +310,5 @@ impl Report {
             }),
         ]
         .concat()
-    }
-}
-
-#[derive(Serialize)]
-struct PathReport {
-    path: String,
-    access: &'static str,
-    reason: String,
-    /// The flag that gives more access, if one does.
-    remedy: Option<String>,
-}
-
-impl PathReport {
-    fn new(sandbox: &Sandbox, places: &Places, path: &RealPath) -> Self {
-        let policy = &sandbox.policy;
-        let verdict = policy.verdict(path);
-        let lift = |flag: &str, at: &RealPath, source: &Source| {
-            let is_ours = [OWN_CONFIG, OWN_STATE].iter().any(|reason| *source == Source::rule(reason));
-            (!is_ours).then(|| format!("{flag} {}", quote(&**at)))
-        };
-        let grant = |access| Some(places.flag_for(path, access));
-        let (access, reason, remedy) = match verdict {
-            _ if let Some((place, file)) =
-                policy.carried.iter().find(|(place, file)| *place == path || file.seed == *path) =>
-            {
-                match file.is_written_back {
-                    true => {
-                        ("write", format!("{place} is copied in and written back ({})", file.source), None)
-                    }
-                    false => (
-                        "copy",
-                        format!("{place} is a copy that is kept for the project ({})", file.source),
-                        grant(Access::Write),
-                    ),
-                }
-            }
-            _ if let Some((_, source)) = policy.substitutes.get(path) => {
-                ("read", format!("a stand-in is shown: {source}"), grant(Access::Read))
-            }
-            Verdict::Private(at) if policy.grants[at].role == Role::Private(Private::Cache) => (
-                "cache",
-                format!("{at} is kept for the project, apart from the host's ({})", policy.grants[at].source),
-                grant(Access::Write),
-            ),
-            Verdict::Outside if path.starts_with("/proc") || path.starts_with("/dev") => {
-                ("private", "the sandbox has its own /proc and /dev".to_owned(), None)
-            }
-            Verdict::Outside => ("none", "no grant covers it".to_owned(), grant(Access::Read)),
-            Verdict::Private(at) if at != path && path.symlink_metadata().is_ok() => {
-                ("none", format!("no grant covers it, and {at} is the sandbox's own"), grant(Access::Read))
-            }
-            Verdict::Private(at) => (
-                "private",
-                format!("{at} is the sandbox's own, so the host sees no change there"),
-                grant(Access::Write),
-            ),
-            Verdict::Hidden(at, source) => {
-                ("hidden", format!("{at} is hidden ({source})"), lift("--unhide", at, source))
-            }
-            Verdict::Protected(at, source) if at.symlink_metadata().is_err() => (
-                "write",
-                format!("{at} is protected ({source}) but does not exist; a warning follows if it appears"),
-                None,
-            ),
-            Verdict::Protected(at, source) => {
-                ("read", format!("{at} is protected ({source})"), lift("--unprotect", at, source))
-            }
-            Verdict::Granted(at, held) => {
-                let alert = if policy.alerts.contains_key(path) { ", and a change is reported" } else { "" };
-                let remedy = grant(Access::Write).filter(|_| access_name(verdict) == "read");
-                (access_name(verdict), format!("{at} is granted ({}){alert}", held.source), remedy)
-            }
-        };
-        Self { path: path.to_string(), access, reason, remedy }
-    }
-
-    fn render(&self) -> String {
-        let remedy =
-            self.remedy.as_ref().map(|remedy| format!("  change it with: {remedy}\n")).unwrap_or_default();
-        format!("{}: {}\n  {}\n{remedy}", self.path, self.access, self.reason)
     }
 }
