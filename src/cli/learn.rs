@@ -1,11 +1,10 @@
 //! `sandbox-run learn`: the profile lines that a run's denials call for.
 
-use std::collections::BTreeSet;
 use std::ffi::OsString;
 
 use super::options::Options;
 use crate::error::Result;
-use crate::launch::Need;
+use crate::launch::{Deed, Need, Needs};
 use crate::policy::Access;
 use crate::policy::path::RealPath;
 use crate::policy::places::Places;
@@ -42,28 +41,37 @@ pub fn run(Args { command, mut options }: Args) -> Result<u8> {
     super::run::run(options, command, |places, needs| super::print(render(places, needs)).map(drop))
 }
 
-fn render(places: &Places, needs: &BTreeSet<Need>) -> String {
+fn render(places: &Places, needs: &Needs) -> String {
     let (key_stores, _) = places.key_stores();
-    let grants = || {
-        needs.iter().filter_map(|need| {
-            if let Need::Grant(path, access) = need { Some((path, *access)) } else { None }
-        })
-    };
-    let is_needless = |path: &RealPath, access| {
-        let is_covered = |(other, held): (&RealPath, Access)| {
-            held == Access::Write && (path.is_below(other) || path == other && access == Access::Read)
-        };
-        // A directory that was only passed through on the way to something else.
-        let leads_on = |(other, _): (&RealPath, Access)| access == Access::Read && other.is_below(path);
-        grants().any(|other| is_covered(other) || leads_on(other))
-    };
-    let caution = |path: &RealPath| {
+    let is_secret = |path: &RealPath| {
         let name = path.file_name().unwrap_or_default().to_ascii_lowercase();
-        let is_secret = key_stores.iter().any(|store| path.starts_with(store) || store.starts_with(path))
-            || SECRET_NAMES.iter().any(|pattern| matches(pattern.as_ref(), &name));
-        is_secret
-            .then(|| "looks like a secret".to_owned())
-            .or_else(|| places.sensitivity(path, &key_stores).map(|what| format!("is {what}")))
+        key_stores.iter().any(|store| path.starts_with(store) || store.starts_with(path))
+            || SECRET_NAMES.iter().any(|pattern| matches(pattern.as_ref(), &name))
+    };
+    // A grant follows the host's links, and shows the files that it was asked for.
+    let caution = |path: &RealPath, attempts: &[(RealPath, Deed)]| {
+        let real = places.tracer.trace(&RealPath::new("/"), path).real;
+        let is_secret = [path, &real].into_iter().chain(attempts.iter().map(|(path, _)| path)).any(is_secret);
+        let sensitivity = || places.sensitivity(&real, &key_stores).map(|what| format!("is {what}"));
+        is_secret.then(|| "looks like a secret".to_owned()).or_else(sensitivity)
+    };
+    let grants: Vec<_> = needs
+        .iter()
+        .filter_map(|(need, attempts)| match need {
+            Need::Grant(path, access) => Some((path, *access, caution(path, attempts).is_none())),
+            _ => None,
+        })
+        .collect();
+    let is_covered = |path: &RealPath, access| {
+        let mut writable =
+            grants.iter().filter(|&&(_, held, is_offered)| is_offered && held == Access::Write);
+        writable.any(|&(other, ..)| path.is_below(other) || path == other && access == Access::Read)
+    };
+    // `ls` and a search along a path begin alike, and both stop there.
+    let in_passing = |path: &RealPath, attempts: &[(RealPath, Deed)]| {
+        let is_passed = attempts.iter().all(|(_, deed)| *deed == Deed::Look)
+            && grants.iter().any(|(other, ..)| other.is_below(path));
+        is_passed.then(|| "is needed only if the command lists it".to_owned())
     };
     let mut lists = [
         ("read", String::new()),
@@ -71,11 +79,17 @@ fn render(places: &Places, needs: &BTreeSet<Need>) -> String {
         ("unhide", String::new()),
         ("unprotect", String::new()),
     ];
-    for need in needs {
+    for (need, attempts) in needs {
         let (list, path, caution) = match need {
-            Need::Grant(path, access) if is_needless(path, *access) => continue,
-            Need::Grant(path, access) => (usize::from(*access == Access::Write), path, caution(path)),
-            Need::Unhide(path) => (2, path, caution(path).or(Some("is hidden on purpose".to_owned()))),
+            Need::Grant(path, access) if is_covered(path, *access) => continue,
+            Need::Grant(path, access) => (
+                usize::from(*access == Access::Write),
+                path,
+                caution(path, attempts).or_else(|| in_passing(path, attempts)),
+            ),
+            Need::Unhide(path) => {
+                (2, path, caution(path, attempts).or(Some("is hidden on purpose".to_owned())))
+            }
             Need::Unprotect(path) => (3, path, Some("is protected on purpose".to_owned())),
         };
         lists[list].1 += &match (literal(path, &places.home.real), caution) {

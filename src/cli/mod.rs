@@ -3,6 +3,7 @@
 mod args;
 mod doctor;
 mod explain;
+mod grants;
 mod learn;
 mod live;
 mod log;

@@ -6,6 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 
 use clap::ValueHint::{AnyPath, DirPath};
 
+use super::grants::Grants;
 use crate::error::{Result, error};
 use crate::launch::{self, Descriptors, Sandbox, call};
 use crate::policy::places::Places;
@@ -23,18 +24,8 @@ pub struct Options {
     /// The working directory [default: the profile's, else this one]
     #[arg(long, value_name = "DIR", value_hint = DirPath)]
     pub cwd: Option<OsString>,
-    /// Let the command read and write a host path
-    #[arg(long, value_name = "PATH", value_hint = AnyPath)]
-    grant: Vec<OsString>,
-    /// Let the command read a host path
-    #[arg(long, value_name = "PATH", value_hint = AnyPath)]
-    grant_ro: Vec<OsString>,
-    /// Let the command read a path relative to your home
-    #[arg(long, value_name = "PATH")]
-    home_ro: Vec<OsString>,
-    /// Let the command read and write a path relative to your home
-    #[arg(long, value_name = "PATH")]
-    home_rw: Vec<OsString>,
+    #[command(flatten)]
+    grants: Grants,
     /// Make a path or glob unreadable, even inside a grant
     #[arg(long, value_name = "PATH", value_hint = AnyPath)]
     hide: Vec<OsString>,
@@ -124,6 +115,7 @@ impl Options {
             .filter(|added| !names.contains(added));
         places.catalog().extend(&mut layers, added.as_slice())?;
         names.extend(added);
+        layers.extend(self.grants.layers());
         layers.push(Layer { profile: self.into_profile()?, origin: Origin::Flags });
         resolve(names.iter().map(|name| show(name).to_string()).collect(), layers, places, parent)
     }
@@ -132,14 +124,10 @@ impl Options {
         let texts = |list: Vec<OsString>| list.into_iter().map(Text).collect();
         let mut profile =
             Profile { working_dir: self.cwd.map(Text), accept_gaps: self.accept_gap, ..Profile::default() };
-        profile.paths.write = texts(self.grant);
-        profile.paths.read = texts(self.grant_ro);
         profile.paths.hide = texts(self.hide);
         profile.paths.unhide = texts(self.unhide);
         profile.paths.protect = texts(self.protect);
         profile.paths.unprotect = texts(self.unprotect);
-        profile.home.read = texts(self.home_ro);
-        profile.home.write = texts(self.home_rw);
         profile.paths.sockets = texts(self.socket);
         profile.paths.devices = texts(self.device);
         profile.copy_on_write = self.cow.then_some(true);

@@ -1,13 +1,12 @@
 //! `sandbox-run [OPTIONS] -- COMMAND`.
 
-use std::collections::BTreeSet;
 use std::ffi::OsString;
 
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 
 use super::options::Options;
 use crate::error::Result;
-use crate::launch::{Ending, Need, Outcome, diagnose};
+use crate::launch::{Ending, Needs, Outcome, diagnose};
 use crate::policy::places::Places;
 use crate::sys::signal;
 
@@ -20,7 +19,7 @@ const NOT_FOUND: u8 = 127;
 pub fn run(
     options: Options,
     argv: Vec<OsString>,
-    afterwards: impl FnOnce(&Places, &BTreeSet<Need>) -> Result<()>,
+    afterwards: impl FnOnce(&Places, &Needs) -> Result<()>,
 ) -> Result<u8> {
     let places = Places::find();
     let name = options.name.clone();

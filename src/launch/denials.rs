@@ -1,8 +1,8 @@
 //! The supervisor's half of `--watch` and `learn`: which attempts were denials, and what would allow them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::observer::Attempt;
+use super::observer::{Attempt, Deed};
 use crate::policy::path::RealPath;
 use crate::policy::places::Places;
 use crate::policy::{Access, Policy, Verdict};
@@ -16,42 +16,51 @@ pub enum Need {
     Unprotect(RealPath),
 }
 
+/// Each need, with the attempts that called for it.
+pub type Needs = BTreeMap<Need, Vec<(RealPath, Deed)>>;
+
 pub struct Denials<'a> {
     policy: &'a Policy,
     places: &'a Places,
     reported: BTreeSet<RealPath>,
-    pub needs: BTreeSet<Need>,
+    pub needs: Needs,
 }
 
 impl<'a> Denials<'a> {
     pub fn new(policy: &'a Policy, places: &'a Places) -> Self {
-        Self { policy, places, reported: BTreeSet::new(), needs: BTreeSet::new() }
+        Self { policy, places, reported: BTreeSet::new(), needs: Needs::new() }
     }
 
-    pub fn note(&mut self, Attempt { path, access, lacks }: Attempt) {
+    pub fn note(&mut self, Attempt { path, deed, lacks }: Attempt) {
         if lacks.is_some_and(|lacks| !lacks.exists()) {
             return;
         }
         let need = match self.policy.verdict(&path) {
             Verdict::Hidden(at, _) => Need::Unhide(at.clone()),
             Verdict::Protected(at, _) => Need::Unprotect(at.clone()),
-            _ if access == Access::Read => Need::Grant(path.clone(), access),
-            _ => Need::Grant(self.to_grant(&path), access),
+            _ if deed <= Deed::Read => Need::Grant(path.clone(), Access::Read),
+            _ => Need::Grant(self.to_grant(&path, deed), Access::Write),
         };
-        if access == Access::Write && self.reported.insert(path.clone()) {
-            let flag = match &need {
+        // A read-only grant of the file itself would beat one of its directory.
+        let is_read_only = self.policy.grants.get(&path).is_some_and(|grant| grant.access == Access::Read);
+        let own = Some(Need::Grant(path.clone(), Access::Write))
+            .filter(|own| is_read_only && deed == Deed::Unlink && *own != need);
+        let needs: Vec<_> = [need].into_iter().chain(own).collect();
+        if deed >= Deed::Write && self.reported.insert(path.clone()) {
+            let flag = |need: &Need| match need {
                 Need::Grant(path, access) => self.places.flag_for(path, *access),
                 Need::Unhide(path) => format!("--unhide {}", quote(&**path)),
                 Need::Unprotect(path) => format!("--unprotect {}", quote(&**path)),
             };
-            tracing::warn!("a write to {path} was denied; allow it with: {flag}");
+            let flags: Vec<_> = needs.iter().map(flag).collect();
+            tracing::warn!("a write to {path} was denied; allow it with: {}", flags.join(" "));
         }
-        self.needs.insert(need);
+        needs.into_iter().for_each(|need| self.needs.entry(need).or_default().push((path.clone(), deed)));
     }
 
     /// Making, removing and replacing a file all take its directory. Where that would be too much,
-    /// or the file has a grant of its own, the file has to do.
-    fn to_grant(&self, path: &RealPath) -> RealPath {
+    /// or the file is written in place and has a grant of its own, the file has to do.
+    fn to_grant(&self, path: &RealPath, deed: Deed) -> RealPath {
         let directory = path
             .ancestors()
             .skip(1)
@@ -60,6 +69,10 @@ impl<'a> Denials<'a> {
             .unwrap_or_else(|| path.clone());
         let is_too_much =
             || self.places.sensitivity(&directory, &self.places.key_stores().0).is_some() && path.exists();
-        if self.policy.grants.contains_key(path) || is_too_much() { path.clone() } else { directory }
+        if deed == Deed::Write && self.policy.grants.contains_key(path) || is_too_much() {
+            path.clone()
+        } else {
+            directory
+        }
     }
 }

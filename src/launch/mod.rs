@@ -31,7 +31,6 @@ mod unshared;
 mod view;
 mod watch;
 
-use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::time::Duration;
@@ -46,8 +45,9 @@ use self::alerts::Alerts;
 use self::call::Parent;
 use self::channel::Channel;
 use self::denials::Denials;
-pub use self::denials::Need;
+pub use self::denials::{Need, Needs};
 use self::inheritance::Inheritance;
+pub use self::observer::Deed;
 pub use self::supervisor::Ending;
 use self::supervisor::Supervisor;
 use self::terminal::Terminal;
@@ -93,7 +93,7 @@ pub struct Outcome {
     /// Work was left behind that could not be put away.
     pub unsaved: bool,
     /// What the denials that were seen call for.
-    pub needs: BTreeSet<Need>,
+    pub needs: Needs,
 }
 
 impl Sandbox {
@@ -208,7 +208,7 @@ impl Sandbox {
         run: &Run,
         mut job: Job,
         mut descriptors: Descriptors,
-    ) -> Result<(Ending, BTreeSet<Need>)> {
+    ) -> Result<(Ending, Needs)> {
         let plan = self.plan(&run.path)?;
         tracing::debug!("run {}: {} steps, Landlock ABI {}", run.name, plan.steps.len(), plan.landlock_abi);
         let mut alerts = Alerts::new(&self.policy, &plan);

@@ -18,7 +18,7 @@ use super::wait_for;
 use crate::plan::observed::{Intent, OBSERVED, Observed, WRITES};
 use crate::policy::path::RealPath;
 use crate::policy::trace::Tracer;
-use crate::policy::{Access, Policy, Verdict};
+use crate::policy::{Policy, Verdict};
 use crate::sys::notify::Listener;
 
 /// Of each kind of [`Attempt`], so that a program which probes many paths cannot crowd out real denials.
@@ -27,9 +27,18 @@ const MAX_PATHS: usize = 5000;
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Attempt {
     pub path: RealPath,
-    pub access: Access,
+    pub deed: Deed,
     /// It fails for lack of this path, so it is a denial only if that exists outside.
     pub lacks: Option<RealPath>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Deed {
+    Look,
+    Read,
+    Write,
+    /// Remove the name, or put another file under it.
+    Unlink,
 }
 
 pub struct Observer {
@@ -94,23 +103,39 @@ fn predict(
         .ancestors()
         .find_map(|above| Some((above, view::open(&view.root, &RealPath::new(above)).ok()?)))?;
     let (exists, verdict) = (nearest == &*path, policy.verdict(&path));
-    let (access, needed) = match intent {
-        Intent::Create if exists => return None,
-        Intent::Look => (Access::Read, path.clone()),
-        Intent::Open(flags) if arguments[flags] as i32 & WRITES == 0 => (Access::Read, path.clone()),
-        Intent::Open(flags) if arguments[flags] as i32 & libc::O_CREAT == 0 => (Access::Write, path.clone()),
-        Intent::Remove => (Access::Write, path.clone()),
-        _ => (Access::Write, path.join("..")),
+    let is_directory = view::file_type(&found).ok()?.is_dir();
+    let flags = match intent {
+        Intent::Open(index) => arguments[index] as i32,
+        Intent::Overwrite => libc::O_WRONLY | libc::O_CREAT,
+        _ => 0,
     };
+    let has = |flag| flags & flag == flag;
+    let creates = !exists && (has(libc::O_CREAT) || matches!(intent, Intent::Create | Intent::Replace));
+    let deed = match intent {
+        // These fail under any policy.
+        _ if !exists && !is_directory => return None,
+        _ if exists && (intent == Intent::Create || has(libc::O_CREAT | libc::O_EXCL)) => return None,
+        _ if exists && is_directory && flags & WRITES != 0 && !has(libc::O_TMPFILE) => return None,
+        _ if creates => Deed::Write,
+        Intent::Look => Deed::Look,
+        Intent::Open(_) if flags & WRITES & !libc::O_CREAT == 0 => Deed::Read,
+        Intent::Remove | Intent::Replace => Deed::Unlink,
+        _ => Deed::Write,
+    };
+    let needed = if creates { path.join("..") } else { path.clone() };
     let is_missing = !nearest.starts_with(&needed);
     let lacks = match verdict {
         Verdict::Hidden(at, _) if nearest.starts_with(at) => None,
         Verdict::Outside | Verdict::Private(_) if is_missing => Some(needed),
-        _ if is_missing || access == Access::Read => return None,
+        _ if is_missing || deed <= Deed::Read => return None,
+        // A file with a grant of its own is a mount. Renaming onto such a directory is how `mv` probes.
+        Verdict::Granted(at, _) if deed == Deed::Unlink && *at == path => {
+            (intent == Intent::Remove || !is_directory).then_some(None)?
+        }
         _ if fstatvfs(&found).ok()?.f_flag.contains(StatVfsMountFlags::RDONLY) => None,
         _ => return None,
     };
-    Some(Attempt { path, access, lacks })
+    Some(Attempt { path, deed, lacks })
 }
 
 /// The absolute path that a call names.

@@ -12,6 +12,8 @@ pub enum Intent {
     /// As the flags in this argument say.
     Open(usize),
     Change,
+    /// Makes a file, or empties the one that is there.
+    Overwrite,
     Create,
     Remove,
     /// The new name of a rename, which may exist or not.
@@ -47,7 +49,7 @@ pub const OBSERVED: &[Observed] = {
         Observed(SYS_faccessat, Look, Some(0), 1),
         Observed(SYS_faccessat2, Look, Some(0), 1),
         #[cfg(target_arch = "x86_64")] Observed(SYS_open, Open(1), None, 0),
-        #[cfg(target_arch = "x86_64")] Observed(SYS_creat, Change, None, 0),
+        #[cfg(target_arch = "x86_64")] Observed(SYS_creat, Overwrite, None, 0),
         #[cfg(target_arch = "x86_64")] Observed(SYS_chmod, Change, None, 0),
         #[cfg(target_arch = "x86_64")] Observed(SYS_chown, Change, None, 0),
         #[cfg(target_arch = "x86_64")] Observed(SYS_mkdir, Create, None, 0),

@@ -436,12 +436,16 @@ fn learn_finds_a_listed_directory_and_a_program_on_the_path() {
 }
 
 #[test]
-fn learn_keeps_a_directory_that_was_listed_as_well_as_passed_through() {
+fn learn_offers_a_directory_that_was_passed_through_and_keeps_one_that_was_opened() {
     each_caller(|s| {
         s.host(SEED);
-        let script = "ls ~/docs; cat ~/docs/old";
+        let passed = learn(s, "-p ci", "test -d ~/docs; cat ~/docs/old");
+        passed.exits(1).shows("# \"~/docs\",  # is needed only if the command lists it");
+        s.sh("-p ci -p learned", "ls ~/docs").run().prints("old");
+
+        let script = "cd ~; echo docs/*; cat docs/old";
         learn(s, "-p ci", script).exits(1);
-        s.sh("-p ci -p learned", script).run().prints("empty\nold\nsub\nold");
+        s.sh("-p ci -p learned", script).run().prints("docs/empty docs/old docs/sub\nold");
     });
 }
 
