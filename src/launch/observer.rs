@@ -129,7 +129,9 @@ fn predict(
         Verdict::Outside | Verdict::Private(_) if is_missing => Some(needed),
         _ if is_missing || deed <= Deed::Read => return None,
         // A file with a grant of its own is a mount. Renaming onto such a directory is how `mv` probes.
-        Verdict::Granted(at, _) if deed == Deed::Unlink && *at == path => {
+        Verdict::Granted(at, _)
+            if deed == Deed::Unlink && *at == path && view::mount_at(&found).is_some() =>
+        {
             (intent == Intent::Remove || !is_directory).then_some(None)?
         }
         _ if fstatvfs(&found).ok()?.f_flag.contains(StatVfsMountFlags::RDONLY) => None,

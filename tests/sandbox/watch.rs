@@ -444,7 +444,7 @@ fn learn_offers_a_directory_that_was_passed_through_and_keeps_one_that_was_opene
         s.sh("-p ci -p learned", "ls ~/docs").run().prints("old");
 
         let script = "cd ~; echo docs/*; cat docs/old";
-        learn(s, "-p ci", script).exits(1);
+        learn(s, "-p ci", &format!("exec >&2; {script}")).exits(1);
         s.sh("-p ci -p learned", script).run().prints("docs/empty docs/old docs/sub\nold");
     });
 }
