@@ -46,7 +46,7 @@ impl Input {
         let stat = fstat(&fd).ok().filter(|stat| FileType::from_raw_mode(stat.st_mode).is_file())?;
         fcntl_getfl(&fd).ok().filter(|flags| *flags & OFlags::RWMODE == OFlags::RDONLY)?;
         let path = RealPath::new(std::fs::read_link(path_of(fd)).ok()?);
-        if policy.verdict(&path).access() == Some(Access::Write) {
+        if policy.verdict(&path).access() == Some(Access::Write) && !policy.holds_back(&path) {
             return None;
         }
         let mount = view::clone_mount(&view::open(&view::open_root().ok()?, &path).ok()?).ok()?;

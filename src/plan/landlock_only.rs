@@ -93,6 +93,11 @@ fn is_left_out(source: &Source) -> bool {
     *source == Source::Profile("base".into()) || *source == Source::rule(crate::policy::root_only::REASON)
 }
 
+/// Whether it is one of `home.cache`, for which the host's own directory must not show.
+fn is_kept_apart(grant: &Grant) -> bool {
+    matches!((grant.role, &grant.source), (Role::Private(_), Source::Profile(_)))
+}
+
 /// Refuses whatever would have less than `access` inside the grant at `top`.
 fn refuse_exceptions(policy: &Policy, top: &RealPath, access: Access) -> Result<()> {
     let lift = |flag, path: &RealPath| {
@@ -116,11 +121,7 @@ fn refuse_exceptions(policy: &Policy, top: &RealPath, access: Access) -> Result<
         return Err(refusal(format_args!("protecting {path} inside {top}"), &mark.source)
             .remedy(lift("--unprotect", path)));
     }
-    if let Some((path, grant)) = policy
-        .grants
-        .within(top)
-        .find(|(_, grant)| matches!((grant.role, &grant.source), (Role::Private(_), Source::Profile(_))))
-    {
+    if let Some((path, grant)) = policy.grants.within(top).find(|(_, grant)| is_kept_apart(grant)) {
         return Err(refusal(format_args!("keeping {path} apart inside {top}"), &grant.source)
             .remedy("use full isolation"));
     }
@@ -137,7 +138,7 @@ fn refuse_exceptions(policy: &Policy, top: &RealPath, access: Access) -> Result<
     }
 }
 
-/// What a read-only grant must not show: the hidden files of `base`, and a home inside a system directory.
+/// What a read-only grant must not show: the hidden files of `base`, caches, and a home inside a system directory.
 fn left_out<'a>(policy: &'a Policy, host: &Host, top: &'a RealPath, grant: &Grant) -> Vec<&'a RealPath> {
     let is_open =
         |path: &RealPath| inspect_here(path).is_ok_and(|stat| !is_closed_to_caller(host, path, &stat));
@@ -147,7 +148,11 @@ fn left_out<'a>(policy: &'a Policy, host: &Host, top: &'a RealPath, grant: &Gran
         .within(top)
         .filter(|(path, mark)| mark.on && is_open(path))
         .map(|(path, _)| path);
-    hidden.chain(Some(&policy.home).filter(|home| grant.role == Role::System && home.is_below(top))).collect()
+    let apart = policy.grants.within(top).filter(|(_, grant)| is_kept_apart(grant)).map(|(path, _)| path);
+    hidden
+        .chain(apart)
+        .chain(Some(&policy.home).filter(|home| grant.role == Role::System && home.is_below(top)))
+        .collect()
 }
 
 struct Steps {

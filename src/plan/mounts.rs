@@ -260,6 +260,10 @@ impl Layout<'_> {
             Ground::Ours | Ground::Covered => false,
         };
         if is_enough {
+            // Inside a wider grant, the overlay could be renamed away and a real directory made in its place.
+            if self.policy.copy_on_write.value && *path == self.policy.working_dir.value {
+                self.approach(path);
+            }
             return Ok(());
         }
         let Some(stat) = self.find(path)? else {

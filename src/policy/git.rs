@@ -152,7 +152,13 @@ pub fn repository_of(tracer: &Tracer, top: &RealPath) -> Option<RealPath> {
     let git_dir = tracer.trace(top, read_pointer(tracer, &pointer, "gitdir: ")?).real;
     let back =
         back_pointer(tracer, &git_dir).filter(|back| back.real == pointer && !git_dir.starts_with(top))?;
-    let repository = if git_dir.join("..").ends_with("worktrees") { git_dir.join("../..") } else { git_dir };
+    let is_worktree = git_dir.join("..").ends_with("worktrees");
+    let repository = if is_worktree { git_dir.join("../..") } else { git_dir };
+    // A run in a project can dress that up as the repository of its subdirectory. Only a bare
+    // repository really has its worktrees inside it.
+    if top.starts_with(&repository) && (!is_worktree || tracer.file_type(&repository.join(".git")).is_ok()) {
+        return None;
+    }
     let is_planted = back.links.iter().any(|(link, _)| link.starts_with(top));
     let is_repository =
         ["HEAD", "objects"].iter().all(|part| tracer.file_type(&repository.join(part)).is_ok());

@@ -79,6 +79,11 @@ impl Policy {
         self.copy_on_write.value && self.depth == 0
     }
 
+    /// Whether writes to `path` go to an overlay.
+    pub fn holds_back(&self, path: &Path) -> bool {
+        self.copy_on_write.value && path.starts_with(&self.working_dir.value)
+    }
+
     /// Without a place to keep them, caches last for one run.
     fn settle_caches(&mut self) {
         let kind = if self.project_store.is_some() { Private::Cache } else { Private::Scratch };

@@ -15,9 +15,10 @@ use rustix::fs::{AtFlags, Mode, OFlags};
 
 use super::leftovers::open_directory;
 use super::{Run, make_private};
-use crate::error::{Cannot, Result, reason};
+use crate::error::{Cannot, Result, error, reason};
 use crate::policy::Policy;
 use crate::policy::path::RealPath;
+use crate::text::show;
 
 const MAX_BYTES: u64 = 64 << 20;
 const LIST: &str = "carried";
@@ -35,6 +36,10 @@ struct Copy {
 
 impl Carried {
     pub fn bring_in(policy: &Policy, run: &Run) -> Result<Self> {
+        if let Some(place) = unsaved(&run.directory).first() {
+            return Err(error!("the run still holds a version of {} that was not saved", show(place))
+                .remedy(format!("see it with: sandbox-run diff {}", run.name)));
+        }
         let (mut copies, mut owed) = (Vec::new(), Vec::new());
         for (path, carried) in &policy.carried {
             let name = path.strip_prefix(&policy.home).unwrap_or(path.relative());
@@ -44,9 +49,7 @@ impl Carried {
             let place = Path::new("home").join(name);
             let copy = || -> io::Result<(Vec<u8>, fs::Metadata)> {
                 let (bytes, metadata) = read(rustix::fs::CWD, seed.as_os_str())?;
-                let path = run.path.join(&place);
-                make_private(&path.join(".."))?;
-                let mut file = File::create_new(&path)?;
+                let mut file = create(&run.directory, &place)?;
                 file.set_permissions(fs::Permissions::from_mode(metadata.mode() & 0o777))?;
                 file.write_all(&bytes).and_then(|()| file.set_modified(metadata.modified()?))?;
                 Ok((bytes, file.metadata()?))
@@ -117,10 +120,10 @@ impl Copy {
     }
 }
 
-/// The changed copies that a run still owes, relative to its directory. Removes the list.
+/// The changed copies that a run still owes, relative to its directory. Removes the list if
+/// there are none.
 pub(super) fn unsaved(run: &OwnedFd) -> Vec<PathBuf> {
     let Ok((list, _)) = read(run, LIST.as_ref()) else { return Vec::new() };
-    let _ = rustix::fs::unlinkat(run, LIST, AtFlags::empty());
     let owed: Vec<(Vec<u8>, i64, i64)> = postcard::from_bytes(&list).unwrap_or_default();
     let changed = |(place, seconds, nanoseconds): (Vec<u8>, i64, i64)| {
         let place = RealPath::new(OsStr::from_bytes(&place)).relative().to_owned();
@@ -132,7 +135,22 @@ pub(super) fn unsaved(run: &OwnedFd) -> Vec<PathBuf> {
         }
         rustix::fs::FileType::from_raw_mode(stat.st_mode).is_file().then_some(place)
     };
-    owed.into_iter().take(1000).filter_map(changed).collect()
+    let left: Vec<_> = owed.into_iter().take(1000).filter_map(changed).collect();
+    if left.is_empty() {
+        let _ = rustix::fs::unlinkat(run, LIST, AtFlags::empty());
+    }
+    left
+}
+
+/// In a run that is resumed, the command may have left a link on the way.
+fn create(run: &OwnedFd, place: &Path) -> io::Result<File> {
+    let mut parent = run.try_clone()?;
+    for name in place.parent().into_iter().flatten() {
+        let _ = rustix::fs::mkdirat(&parent, name, Mode::RWXU);
+        parent = open_directory(&parent, name)?;
+    }
+    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+    Ok(rustix::fs::openat(&parent, place.file_name().unwrap_or_default(), flags, Mode::RUSR)?.into())
 }
 
 /// The directory and name of `place`, reached without following a link that the command made.

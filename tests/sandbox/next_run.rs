@@ -146,3 +146,69 @@ fn root_works_in_a_setgid_directory_if_it_accepts_the_gap() {
         s.sh("--accept-gap setgid-files", "chmod u+s file").run().fails_with(EPERM);
     });
 }
+
+#[test]
+fn a_resumed_run_copies_no_home_file_through_a_link_that_it_left() {
+    each_caller(|s| {
+        s.write("~/.config/tool/rc", "settings");
+        s.mkdir("~/victim");
+        let flags = "--cow --name r --home-rw .config/tool/rc";
+        let plant = "touch f; rm -r ~/.config/tool; ln -s ~/victim ~/.config/tool; chmod 1700 ~/.config";
+        s.sh(flags, plant).run().succeeds();
+        s.launch(flags).is_refused(&["tool/rc"]);
+        assert!(!s.exists("~/victim/rc"));
+    });
+}
+
+#[test]
+fn resuming_does_not_lose_a_home_file_that_was_not_saved() {
+    each_caller(|s| {
+        s.write("~/.rc", "first");
+        let flags = "--cow --name r --home-rw .rc";
+        let mut run = s.sh(flags, "touch f; echo inside > ~/.rc; echo ready; read line").start();
+        s.write("~/.rc", "outside");
+        run.send("go");
+        run.finish().succeeds();
+        s.launch(flags).is_refused(&[".rc"]);
+        assert_eq!(s.host("cat ~/.local/state/sandbox-run/kept/r/home/.rc"), "inside\n");
+    });
+}
+
+#[test]
+fn no_way_around_the_overlay_reaches_the_hosts_tree() {
+    each_caller(|s| {
+        s.write("rc", "the host's");
+        s.host("ln -s $PWD/rc ~/.rc");
+        s.sh("--cow --home-rw .rc", "echo new > ~/.rc").run().succeeds();
+        s.bare_sh("$RUNNER --cow -- chmod 777 /proc/self/fd/0 < rc").run().fails_with(EROFS);
+        assert_eq!(s.read("rc"), "the host's");
+
+        s.mkdir("~/a/b/p");
+        s.sh("--cow --cwd ~/a/b/p --grant ~/a", "mv ~/a/b ~/a/c").run().fails_with(EBUSY);
+        s.sh("--cwd ~/a/b/p --grant ~/a", "mv ~/a/b ~/a/c").run().succeeds();
+    });
+}
+
+#[test]
+fn a_project_dressed_up_as_a_repository_is_not_granted_to_its_subdirectory() {
+    each_caller(|s| {
+        s.repository(".");
+        s.write("notes", "secret");
+        let forge = "mkdir -p sub worktrees/x; touch HEAD objects
+            echo $PWD/sub/.git > worktrees/x/gitdir; echo gitdir: ../worktrees/x > sub/.git";
+        s.sh("", forge).run().succeeds();
+        is_still_guarded(s, "--cwd sub", "cat ../notes");
+        s.sh("--cwd sub --grant-ro .", "cat ../notes").run().prints("secret");
+    });
+}
+
+#[test]
+fn a_git_include_that_the_command_can_write_names_no_further_grant() {
+    each_caller(|s| {
+        s.write("~/.gitconfig", "[include]\npath = ~/dot/local\n");
+        s.write("~/dot/local", "[core]\nhooksPath = ~/hooks\n");
+        s.write("~/hooks/check", "true");
+        is_still_guarded(s, "--grant ~/dot", "cat ~/hooks/check");
+        s.sh("", "cat ~/hooks/check").run().succeeds();
+    });
+}

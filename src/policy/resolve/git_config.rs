@@ -33,7 +33,7 @@ pub struct Cleaned {
 
 impl Resolver<'_> {
     /// The files that can be granted as they are, and those that cannot.
-    pub(super) fn git_config(&mut self) -> (Vec<Wish>, Vec<Cleaned>) {
+    pub(super) fn git_config(&mut self, others: &[Wish]) -> (Vec<Wish>, Vec<Cleaned>) {
         let (mut wishes, mut cleaned) = (Vec::new(), Vec::new());
         let Some(source) =
             self.last("", |profile| profile.git_config).filter(|on| on.value).map(|on| on.source)
@@ -57,9 +57,10 @@ impl Resolver<'_> {
         let mut seen = Vec::new();
         while let Some((trace, directory)) = pending.pop().filter(|_| seen.len() < MAX_FILES) {
             // What an agent can write must not name further files.
-            let is_agents = |path: &RealPath| {
-                path.starts_with(&self.policy.working_dir.value) && *self.policy.working_dir.value != *home
-            };
+            let writable =
+                others.iter().filter(|wish| wish.grant.access == Access::Write).map(|wish| &wish.trace.real);
+            let tops = writable.chain([&self.policy.working_dir.value]).filter(|top| !home.starts_with(top));
+            let is_agents = |path: &RealPath| tops.clone().any(|top| path.starts_with(top));
             let is_trusted = !is_agents(&trace.real) && !trace.links.iter().any(|(link, _)| is_agents(link));
             if !is_trusted || !matches!(trace.found, Ok(FileType::RegularFile)) || seen.contains(&trace.real)
             {

@@ -10,7 +10,7 @@ use crate::policy::git::Checkout;
 use crate::policy::guards::{self, Entry, Guard};
 use crate::policy::path::{RealPath, Tree};
 use crate::policy::profile::{Layer, Origin};
-use crate::policy::{Access, Grant, Isolation, OWN_CONFIG, OWN_STATE, Role, Source, catalog};
+use crate::policy::{Access, Grant, Isolation, OWN_CONFIG, OWN_STATE, Policy, Role, Source, catalog};
 
 impl Resolver<'_> {
     pub(super) fn guards(&mut self) -> Result<()> {
@@ -44,6 +44,8 @@ impl Resolver<'_> {
             (guards.hidden, guards.protected, guards.alerts);
         self.policy.guard_entries = [parents, entries].concat();
         self.guard_our_own();
+        let Policy { substitutes, hidden, .. } = &mut self.policy;
+        substitutes.retain(|path, _| hidden.holds(path).is_none());
         self.accommodate(&checkouts);
         Ok(())
     }

@@ -87,6 +87,15 @@ impl Resolver<'_> {
                 }
             }
         }
+        // One inside another is part of that one, where a command could put a link in its place.
+        let grants = &self.policy.grants;
+        let is_cache = |(_, grant): &(&RealPath, &Grant)| grant.role == Role::Private(Private::Cache);
+        let caches = grants.iter().filter(is_cache).map(|(path, _)| path);
+        let inner: Vec<_> = caches
+            .filter(|path| grants.covering(&path.join("..")).as_ref().is_some_and(is_cache))
+            .cloned()
+            .collect();
+        self.policy.grants.retain(|path, _| !inner.contains(path));
         self.policy.settle_caches();
         Ok(())
     }
@@ -139,7 +148,7 @@ impl Resolver<'_> {
                     .map(|(link, _)| link)
                     .find(|link| link.is_file())
                     .unwrap_or_else(|| real.clone());
-                if is_writable && self.is_in_private_home(&place) {
+                if is_writable && !self.policy.holds_back(&real) && self.is_in_private_home(&place) {
                     self.policy.grants.remove(&real);
                     self.policy.links.remove(&place);
                     self.policy.carried.insert(place, Carried { seed: real, is_written_back: true, source });

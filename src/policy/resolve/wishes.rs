@@ -12,7 +12,7 @@ use crate::text::show;
 
 impl Resolver<'_> {
     pub(super) fn grants(&mut self, working_dir: Option<Wish>) -> Result<()> {
-        let (mut wishes, cleaned) = self.git_config();
+        let mut wishes = Vec::new();
         for layer in self.layers {
             let (paths, home) = (&layer.profile.paths, &layer.profile.home);
             let role = if layer.is_base() { Role::System } else { Role::Work };
@@ -31,6 +31,8 @@ impl Resolver<'_> {
             }
             wishes.extend(self.link_wishes(layer)?);
         }
+        let (gits, cleaned) = self.git_config(&wishes);
+        wishes.splice(..0, gits);
         if let Some(working_dir) = working_dir {
             self.check_working_dir_is_meant(&wishes)?;
             // They come straight after `base`, so that any other entry for the same path wins.
