@@ -192,12 +192,7 @@ impl Sandbox {
                 grant.access == Access::Write && !matches!(grant.role, Role::Private(_))
             })
         })?;
-        let caches = policy
-            .grants
-            .iter()
-            .filter(|(_, grant)| grant.role == Role::Private(crate::policy::Private::Cache));
-        let mut directories =
-            caches.filter_map(|(path, _)| policy.cache_of(path)).chain(policy.to_make.iter().cloned());
+        let mut directories = policy.cache_directories().chain(policy.to_make.iter().cloned());
         directories.try_for_each(|path| store::make_private(&path).cannot(format_args!("create {path}")))
     }
 
@@ -278,11 +273,12 @@ pub fn claim_own_directories(places: &Places, exposed: impl Fn(&RealPath) -> boo
         let trace = places.tracer.trace(&RealPath::new("/"), directory);
         if trace.found.is_err() && exposed(&trace.real) {
             // Every user reads the one in /etc.
-            match if trace.real.starts_with("/etc") {
+            let made = if trace.real.starts_with("/etc") {
                 std::fs::create_dir_all(&trace.real)
             } else {
                 store::make_private(&trace.real)
-            } {
+            };
+            match made {
                 // Then the command cannot make it either.
                 Err(cause) if matches!(cause.kind(), PermissionDenied | ReadOnlyFilesystem) => {}
                 other => other.cannot(format_args!("create {}", trace.real))?,

@@ -46,11 +46,8 @@ pub fn prepare(steps: &[Step], ruleset: &mut Ruleset) -> Result<()> {
 pub fn publish(policy: &Policy, gaps: &[Gap], run_dir: &RealPath) -> Result<()> {
     let mut policy = policy.clone();
     // Our own directories are not at the usual paths, which are the host's.
-    let caches = policy.grants.iter().filter(|(_, grant)| grant.role == Role::Private(Private::Cache));
-    let own: Vec<_> = caches
-        .filter_map(|(path, _)| policy.cache_of(path))
-        .chain(["home", "tmp"].map(|name| run_dir.join(name)))
-        .collect();
+    let own: Vec<_> =
+        policy.cache_directories().chain(["home", "tmp"].map(|name| run_dir.join(name))).collect();
     policy.grants.retain(|_, grant| !matches!(grant.role, Role::Private(_)));
     for path in own {
         policy.hidden.set(path.clone(), false, Source::rule("the sandbox"));

@@ -221,9 +221,7 @@ impl Steps {
         let mut links: Vec<&RealPath> = Vec::new();
         for (path, action) in entries.into_iter().filter(|(path, _)| path.is_below(&policy.home)) {
             while links.pop_if(|link| !path.starts_with(&**link)).is_some() {}
-            let is_cache = |link: &RealPath| {
-                policy.grants.get(link).is_some_and(|grant| grant.role == Role::Private(Private::Cache))
-            };
+            let is_cache = |link: &RealPath| policy.grants.get(link).is_some_and(Grant::is_cache);
             let place = match links.last() {
                 None => moved(path),
                 Some(link) if is_cache(link) && !is_cache(path) => {

@@ -87,8 +87,13 @@ impl Policy {
     /// Without a place to keep them, caches last for one run.
     fn settle_caches(&mut self) {
         let kind = if self.project_store.is_some() { Private::Cache } else { Private::Scratch };
-        let caches = self.grants.values_mut().filter(|grant| grant.role == Role::Private(Private::Cache));
+        let caches = self.grants.values_mut().filter(|grant| grant.is_cache());
         caches.for_each(|grant| grant.role = Role::Private(kind));
+    }
+
+    /// The directories that hold the caches.
+    pub fn cache_directories(&self) -> impl Iterator<Item = RealPath> {
+        self.grants.iter().filter(|(_, grant)| grant.is_cache()).filter_map(|(path, _)| self.cache_of(path))
     }
 
     /// The directory that holds the cache which is at `path` inside.
@@ -148,6 +153,12 @@ pub struct Grant {
     pub access: Access,
     pub role: Role,
     pub source: Source,
+}
+
+impl Grant {
+    pub fn is_cache(&self) -> bool {
+        self.role == Role::Private(Private::Cache)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]

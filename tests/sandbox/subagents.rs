@@ -184,22 +184,7 @@ fn ctrl_c_ends_a_child() {
 
 #[test]
 fn ctrl_z_suspends_a_child_and_fg_resumes_it() {
-    each_caller(|s| {
-        s.write("job.sh", "trap 'echo resumed' CONT; echo ready; until read x; do :; done; exit $x");
-        let mut t = s.terminal();
-        let modes = t.modes();
-        t.enter(&format!("{CHILD} sh job.sh"));
-        t.expect("ready\r\n");
-        t.press(CTRL_Z);
-        t.expect("Stopped");
-        t.expect(PROMPT);
-        assert_eq!(t.modes(), modes);
-        t.enter("fg > /dev/null");
-        t.expect("resumed\r\n");
-        t.output_of("7");
-        assert_eq!(t.output_of("echo $?"), "7\r\n");
-        assert_eq!(t.modes(), modes);
-    });
+    each_caller(|s| crate::terminal::assert_ctrl_z_suspends_and_fg_resumes(s, CHILD));
 }
 
 #[test]

@@ -150,23 +150,26 @@ fn ctrl_c_arrives_once_at_a_command_that_handles_it() {
 
 #[test]
 fn ctrl_z_suspends_with_the_modes_restored_and_fg_resumes() {
-    bare_and_sandboxed(|s, run| {
-        let mut t = s.terminal();
-        let modes = t.modes();
-        s.write("job.sh", "trap 'echo resumed' CONT; echo ready; until read x; do :; done; exit $x");
-        t.enter(&format!("{run} sh job.sh"));
-        t.expect("ready\r\n");
-        t.press(CTRL_Z);
-        t.expect("Stopped");
-        t.expect(PROMPT);
-        assert_eq!(t.modes(), modes);
+    bare_and_sandboxed(assert_ctrl_z_suspends_and_fg_resumes);
+}
 
-        t.enter("fg > /dev/null");
-        t.expect("resumed\r\n");
-        t.output_of("7");
-        assert_eq!(t.output_of("echo $?"), "7\r\n");
-        assert_eq!(t.modes(), modes);
-    });
+/// `run` is what goes in front of the command.
+pub fn assert_ctrl_z_suspends_and_fg_resumes(s: &Scratch, run: &str) {
+    let mut t = s.terminal();
+    let modes = t.modes();
+    s.write("job.sh", "trap 'echo resumed' CONT; echo ready; until read x; do :; done; exit $x");
+    t.enter(&format!("{run} sh job.sh"));
+    t.expect("ready\r\n");
+    t.press(CTRL_Z);
+    t.expect("Stopped");
+    t.expect(PROMPT);
+    assert_eq!(t.modes(), modes);
+
+    t.enter("fg > /dev/null");
+    t.expect("resumed\r\n");
+    t.output_of("7");
+    assert_eq!(t.output_of("echo $?"), "7\r\n");
+    assert_eq!(t.modes(), modes);
 }
 
 #[test]

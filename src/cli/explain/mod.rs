@@ -18,7 +18,7 @@ use crate::launch::{Sandbox, call};
 use crate::plan::{Action, Rights, Step, gaps};
 use crate::policy::path::RealPath;
 use crate::policy::places::Places;
-use crate::policy::{Access, Policy, Private, Role, Source, Verdict, environment, name_of};
+use crate::policy::{Access, Grant, Policy, Role, Source, Verdict, environment, name_of};
 use crate::text::show;
 
 #[derive(clap::Args)]
@@ -138,8 +138,7 @@ fn access_name(verdict: Verdict<'_>) -> &'static str {
 
 impl PathEntry {
     fn new(policy: &Policy, path: &RealPath, source: &Source) -> Self {
-        let is_cache =
-            policy.grants.get(path).is_some_and(|grant| grant.role == Role::Private(Private::Cache));
+        let is_cache = policy.grants.get(path).is_some_and(Grant::is_cache);
         let access = if is_cache { "cache" } else { access_name(policy.verdict(path)) };
         Self { path: path.to_string(), access, source: source.to_string() }
     }

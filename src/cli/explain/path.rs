@@ -6,7 +6,7 @@ use super::access_name;
 use crate::launch::Sandbox;
 use crate::policy::path::RealPath;
 use crate::policy::places::Places;
-use crate::policy::{Access, OWN_CONFIG, OWN_STATE, Private, Role, Source, Verdict};
+use crate::policy::{Access, OWN_CONFIG, OWN_STATE, Source, Verdict};
 use crate::text::quote;
 
 #[derive(Serialize)]
@@ -45,7 +45,7 @@ impl PathReport {
             _ if let Some((_, source)) = policy.substitutes.get(path) => {
                 ("read", format!("a stand-in is shown: {source}"), grant(Access::Read))
             }
-            Verdict::Private(at) if policy.grants[at].role == Role::Private(Private::Cache) => (
+            Verdict::Private(at) if policy.grants[at].is_cache() => (
                 "cache",
                 format!("{at} is kept for the project, apart from the host's ({})", policy.grants[at].source),
                 grant(Access::Write),

@@ -54,23 +54,24 @@ impl Resolver<'_> {
             (self.moved(".gitconfig"), home.to_path_buf()),
             (self.moved(".config/git/config"), Path::join(&home, ".config/git")),
         ];
+        // What an agent can write must not name further files.
+        let writable =
+            others.iter().filter(|wish| wish.grant.access == Access::Write).map(|wish| &wish.trace.real);
+        let tops = writable.chain([&self.policy.working_dir.value]).filter(|top| !home.starts_with(top));
+        let is_agents = |path: &RealPath| tops.clone().any(|top| path.starts_with(top));
         let mut seen = Vec::new();
         while let Some((trace, directory)) = pending.pop().filter(|_| seen.len() < MAX_FILES) {
-            // What an agent can write must not name further files.
-            let writable =
-                others.iter().filter(|wish| wish.grant.access == Access::Write).map(|wish| &wish.trace.real);
-            let tops = writable.chain([&self.policy.working_dir.value]).filter(|top| !home.starts_with(top));
-            let is_agents = |path: &RealPath| tops.clone().any(|top| path.starts_with(top));
+            if seen.contains(&trace.real) {
+                continue;
+            }
             let is_trusted = !is_agents(&trace.real) && !trace.links.iter().any(|(link, _)| is_agents(link));
-            if !is_trusted || !matches!(trace.found, Ok(FileType::RegularFile)) || seen.contains(&trace.real)
-            {
-                (!seen.contains(&trace.real)).then(|| wish(trace));
+            if !is_trusted || !matches!(trace.found, Ok(FileType::RegularFile)) {
+                wish(trace);
                 continue;
             }
             seen.push(trace.real.clone());
-            let Some((text, config)) = read(tracer, &trace.real)
-                .and_then(|text| Some((parse_config(&text)?, text)))
-                .map(|(a, b)| (b, a))
+            let Some((config, text)) =
+                read(tracer, &trace.real).and_then(|text| Some((parse_config(&text)?, text)))
             else {
                 let reason = "git could not read it either, and it may hold a credential".to_owned();
                 tracing::warn!("{} is left out: {reason}", trace.real);

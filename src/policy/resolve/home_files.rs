@@ -89,7 +89,7 @@ impl Resolver<'_> {
         }
         // One inside another is part of that one, where a command could put a link in its place.
         let grants = &self.policy.grants;
-        let is_cache = |(_, grant): &(&RealPath, &Grant)| grant.role == Role::Private(Private::Cache);
+        let is_cache = |(_, grant): &(&RealPath, &Grant)| grant.is_cache();
         let caches = grants.iter().filter(is_cache).map(|(path, _)| path);
         let inner: Vec<_> = caches
             .filter(|path| grants.covering(&path.join("..")).as_ref().is_some_and(is_cache))
