@@ -61,10 +61,10 @@ impl Addition {
     pub fn applied_to(&self, policy: &Policy) -> Result<Policy> {
         let mut policy = policy.clone();
         let access = self.access.max(policy.verdict(&self.path).access().unwrap_or(Access::Read));
-        policy.authority.grants.insert(
-            self.path.clone(),
-            Grant { access, role: Role::Work, source: Source::rule("sandbox-run grant") },
-        );
+        policy
+            .authority
+            .grants
+            .insert(self.path.clone(), Grant { access, role: Role::Work, source: Source::live_grant() });
         policy.authority.hidden = policy.authority.hidden.union(&self.guards.hidden);
         policy.authority.protected = policy.authority.protected.union(&self.guards.protected);
         policy.authority.alerts.extend(self.guards.alerts.clone());

@@ -155,6 +155,10 @@ impl Rule {
         (wide.covers(&met) && narrow.covers(&met)).then_some(met)
     }
 
+    pub fn port(&self) -> Option<u16> {
+        self.port
+    }
+
     /// The one host that it names, unless it has a wildcard.
     pub fn host(&self) -> Option<&Host> {
         if let Pattern::Exact(host) = &self.pattern { Some(host) } else { None }
@@ -173,6 +177,12 @@ impl Rule {
 impl From<&Target> for Rule {
     fn from(target: &Target) -> Self {
         Self { pattern: Pattern::Exact(target.host.clone()), port: Some(target.port) }
+    }
+}
+
+impl From<&Host> for Rule {
+    fn from(host: &Host) -> Self {
+        Self { pattern: Pattern::Exact(host.clone()), port: None }
     }
 }
 

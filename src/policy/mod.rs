@@ -18,6 +18,7 @@ pub mod glob;
 
 pub mod guards;
 pub mod host;
+pub mod host_change;
 mod ignored;
 pub mod limits;
 pub mod mask;

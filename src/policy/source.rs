@@ -29,6 +29,10 @@ impl Source {
         Self::rule("the ceiling")
     }
 
+    pub fn live_grant() -> Self {
+        Self::rule("sandbox-run grant")
+    }
+
     pub fn is_foreign(&self) -> bool {
         matches!(self, Self::Foreign(_))
     }

@@ -19,4 +19,4 @@ pub mod untrusted;
 
 /// Raise this with any change to a type that is sent, the policy included: a sandbox outlives an
 /// upgrade of the program, and its init must be able to tell that it is being misunderstood.
-pub const VERSION: u8 = 1;
+pub const VERSION: u8 = 2;

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use http_body_util::{BodyExt, Empty, Limited};
+use http_body_util::Empty;
 use hyper::body::Bytes;
 use hyper::header::{HOST, HeaderMap, PROXY_AUTHORIZATION};
 use hyper::{Request, StatusCode, Uri};
@@ -34,7 +34,7 @@ pub enum Upstream {
 pub struct Hop {
     address: Target,
     /// It is the proxy of the sandbox that we run in, and not a company's.
-    is_parent: bool,
+    pub is_parent: bool,
     pub headers: HeaderMap,
 }
 
@@ -170,9 +170,9 @@ impl Hop {
         }
         // Only the body of a parent's proxy is passed on: a company's error page may quote the login.
         if self.is_parent
-            && let Ok(body) = Limited::new(answer.into_body(), 4096).collect().await
+            && let Some(failure) = Failure::from_parent(answer).await
         {
-            return Err(Failure::from_parent(status, &body.to_bytes()));
+            return Err(failure);
         }
         Err(failed(&format_args!("it answered {status}")))
     }
@@ -188,7 +188,7 @@ impl Proxy {
         let mut addresses = resolve(target).await?;
         let lists: Vec<_> = restrictions.lists().collect();
         let check = |address: &SocketAddr| {
-            [&self.egress]
+            [&*self.rules()]
                 .into_iter()
                 .chain(&lists)
                 .try_for_each(|egress| egress.admit_address(target, address.ip()))
@@ -198,18 +198,19 @@ impl Proxy {
         // A client can make these lists large, so free them before waiting for the connection.
         drop(lists);
         match refusal {
-            Some(refusal) if addresses.is_empty() => Err(self.refuse(refusal).await),
+            Some(refusal) if addresses.is_empty() => Err(self.refuse_for(refusal, restrictions).await),
             _ => connect(target, &addresses).await,
         }
     }
 
     /// The next proxy, if there is one.
     pub(super) fn hop(&self, target: &Target, scheme: &str, restrictions: &Restrictions) -> Option<Hop> {
-        let is_parents = self.egress.credential(target).is_some_and(|credential| credential.is_parents);
+        let egress = self.rules();
+        let is_parents = egress.credential(target).is_some_and(|credential| credential.is_parents);
         self.upstream.hop(
             target,
             scheme,
-            &restrictions.clone().and(&self.egress, is_parents, self.name.as_deref()),
+            &restrictions.clone().and(&egress, is_parents, self.name.as_deref()),
         )
     }
 
@@ -220,7 +221,10 @@ impl Proxy {
         restrictions: &Restrictions,
     ) -> Result<(TcpStream, Bytes), Failure> {
         match self.hop(target, "https", restrictions) {
-            Some(hop) => in_time(target, hop.tunnel(target)).await,
+            Some(hop) => match in_time(target, hop.tunnel(target)).await {
+                Err(failure) => Err(self.file(failure, restrictions).await),
+                opened => opened,
+            },
             None => Ok((in_time(target, self.dial(target, restrictions)).await?, Bytes::new())),
         }
     }

@@ -109,6 +109,13 @@ impl<'a> Forwarder<'a> {
             Err(_) if is_reused => return Ok(None),
             Err(cause) => return Err(bad_gateway(target, cause)),
         };
+        if server.hop.as_ref().is_some_and(|hop| hop.is_parent)
+            && answer.headers().contains_key(restrictions::NEED)
+        {
+            let failure = Failure::from_parent(answer).await;
+            let failure = failure.unwrap_or_else(|| bad_gateway(target, "the parent's proxy hung up"));
+            return Err(self.proxy.file(failure, restrictions).await);
+        }
         if answer.status() == StatusCode::PROXY_AUTHENTICATION_REQUIRED && server.hop.is_some() {
             return Err(bad_gateway(target, format_args!("the next proxy answered {}", answer.status())));
         }

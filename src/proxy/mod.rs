@@ -14,6 +14,7 @@ mod ports;
 pub mod process;
 mod relay;
 mod restrictions;
+mod rules;
 mod secret;
 mod serve;
 mod socks;
@@ -24,6 +25,7 @@ use std::net::TcpListener;
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
+use http_body_util::{BodyExt, Limited};
 use hyper::StatusCode;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
@@ -34,11 +36,13 @@ pub use self::audit::CredentialUse;
 use self::audit::Unanswered;
 use self::dial::Upstream;
 use self::limits::ConnectionLimit;
+use self::rules::Rules;
 use self::secret::LoadedCredential;
 use self::tls::Trust;
 use crate::error::{Cannot, Result};
-use crate::policy::egress::{CERTIFICATE_VARIABLES, Egress, PROXY, Refusal};
-use crate::policy::host::Target;
+use crate::policy::egress::{CERTIFICATE_VARIABLES, PROXY, Refusal};
+use crate::policy::host::Rule;
+use crate::policy::host_change::HostChange;
 use crate::policy::{Network, Policy};
 use crate::protocol::asynchronous::AsyncChannel;
 use crate::protocol::channel::Channel;
@@ -53,11 +57,13 @@ const BODY_PREFIX: &str = "sandbox-run: ";
 pub struct Failure {
     status: StatusCode,
     reason: String,
+    /// The rule that would allow it, until that has been filed as a request.
+    need: Option<Rule>,
 }
 
 impl Failure {
     fn new(status: StatusCode, reason: impl ToString) -> Self {
-        Self { status, reason: reason.to_string() }
+        Self { status, reason: reason.to_string(), need: None }
     }
 
     fn body(&self) -> String {
@@ -65,9 +71,12 @@ impl Failure {
     }
 
     /// The failure whose [`Self::body`] a parent's proxy sent.
-    fn from_parent(status: StatusCode, body: &[u8]) -> Self {
-        let body = String::from_utf8_lossy(body);
-        Self::new(status, crate::text::show(body.strip_prefix(BODY_PREFIX).unwrap_or(&body).trim_end()))
+    async fn from_parent(answer: hyper::Response<hyper::body::Incoming>) -> Option<Self> {
+        let (status, need) = (answer.status(), restrictions::need_in(answer.headers()));
+        let body = Limited::new(answer.into_body(), 4096).collect().await.ok()?.to_bytes();
+        let body = String::from_utf8_lossy(&body);
+        let reason = crate::text::show(body.strip_prefix(BODY_PREFIX).unwrap_or(&body).trim_end());
+        Some(Self { need, ..Self::new(status, reason) })
     }
 
     /// Answers a client whose request was never read.
@@ -89,10 +98,22 @@ pub enum Report {
     /// An allowed host could not be reached.
     Failed(String),
     CredentialUsed(CredentialUse),
+    /// A rule to file as this sandbox's request.
+    Needed(Rule),
+    /// The last [`Order::Change`] is in force.
+    Changed,
+}
+
+/// From the supervisor to the proxy, once it serves.
+#[derive(serde::Serialize, serde::Deserialize)]
+pub enum Order {
+    /// End now, and drop what has yet to go out.
+    Abandon,
+    Change(HostChange),
 }
 
 pub struct Proxy {
-    egress: Egress,
+    rules: Rules,
     upstream: Upstream,
     name: Option<String>,
     credentials: Vec<LoadedCredential>,
@@ -128,7 +149,7 @@ impl Proxy {
             as usize;
 
         Ok(Self {
-            egress: policy.authority.egress.clone(),
+            rules: Rules::new(policy.authority.egress.clone()),
             upstream: if chained_as.is_some() || !is_on {
                 Upstream::Parent
             } else {
@@ -156,8 +177,8 @@ impl Proxy {
     /// Serves `listeners`, which are inside, until the supervisor says that the run has ended. `spawner` makes
     /// sockets inside.
     ///
-    /// If the supervisor shuts its sending side down, what the command sent still goes out. If it sends a
-    /// byte, that is dropped. Either way it must read on to the channel's end, to get the last reports.
+    /// If the supervisor shuts its sending side down, what the command sent still goes out. After
+    /// [`Order::Abandon`] that is dropped. Either way it must read on to the channel's end, to get the last reports.
     pub fn run(
         mut self,
         supervisor: Channel,
@@ -180,8 +201,14 @@ impl Proxy {
                 }
             }
             let supervisor = AsyncChannel::new(supervisor)?;
-            if proxy.supervisor.get_or_init(|| supervisor).receive::<u8>().await.is_none() {
-                drain().await;
+            let supervisor = proxy.supervisor.get_or_init(|| supervisor);
+            loop {
+                match supervisor.receive().await {
+                    Some((Order::Change(change), _)) => proxy.change(change).await,
+                    Some((Order::Abandon, _)) => break,
+                    None => break drain().await,
+                }
+                proxy.report(&Report::Changed).await;
             }
             proxy.report_unanswered().await;
             // Returning would drop the runtime, which waits for the name lookups that are under way.
@@ -209,7 +236,7 @@ impl Proxy {
                 match self.connections.try_acquire() {
                     Some(permit) => {
                         let served = serve(client);
-                        spawn_local(async move {
+                        self.spawn_connection(async move {
                             served.await;
                             drop(permit);
                         });
@@ -226,24 +253,11 @@ impl Proxy {
         Ok(())
     }
 
-    async fn refuse(&self, refusal: Refusal) -> Failure {
-        let failure = Failure::new(StatusCode::FORBIDDEN, &refusal);
-        self.report(&Report::Refused(refusal)).await;
-        failure
-    }
-
     /// Call it before answering the client: the command may exit at that answer, and the report must be
     /// queued by then.
     async fn report(&self, report: &Report) {
         if let Some(supervisor) = self.supervisor.get() {
             let _ = supervisor.send(report).await;
-        }
-    }
-
-    async fn admit(&self, target: &Target) -> Result<(), Failure> {
-        match self.egress.admit(target) {
-            Ok(()) => Ok(()),
-            Err(refusal) => Err(self.refuse(refusal).await),
         }
     }
 }

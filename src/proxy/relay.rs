@@ -42,23 +42,33 @@ struct Joined {
     inside: TcpStream,
     outside: TcpStream,
     is_broken: Cell<bool>,
+    /// False if the relay was cut short.
+    has_ended: Cell<bool>,
+}
+
+impl Drop for Joined {
+    fn drop(&mut self) {
+        if self.is_broken.get() || !self.has_ended.get() {
+            [&self.inside, &self.outside].into_iter().for_each(reset_on_close);
+        }
+    }
 }
 
 /// Returns when both directions have ended.
 pub async fn join(inside: TcpStream, outside: TcpStream, unsent: Unsent) {
-    let joined = Rc::new(Joined { inside, outside, is_broken: Cell::new(false) });
+    let joined =
+        Rc::new(Joined { inside, outside, is_broken: Cell::new(false), has_ended: Cell::new(false) });
     let other = joined.clone();
-    let back =
-        tokio::task::spawn_local(async move { other.relay_one_way(&other.outside, &other.inside).await });
+    // In a set, so that it ends if we are dropped.
+    let mut back = tokio::task::JoinSet::new();
+    back.spawn_local(async move { other.relay_one_way(&other.outside, &other.inside).await });
     // Until all has gone out, a close sends a reset, so the server cannot take part of the data for all of it.
     reset_on_close(&joined.outside);
     joined.relay_one_way(&joined.inside, &joined.outside).await;
     let _ = set_socket_linger(&joined.outside, None);
     drop(unsent);
-    let _ = back.await;
-    if joined.is_broken.get() {
-        [&joined.inside, &joined.outside].into_iter().for_each(reset_on_close);
-    }
+    back.join_next().await;
+    joined.has_ended.set(true);
 }
 
 pub fn reset_on_close(stream: &TcpStream) {

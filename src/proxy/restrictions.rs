@@ -17,7 +17,14 @@ const ADDRESSES: HeaderName = HeaderName::from_static("sandbox-run-addresses");
 /// sandbox can send any, so it is only as true as the sandbox that gave it.
 const SUB_AGENT: HeaderName = HeaderName::from_static("sandbox-run-sub-agent");
 
-pub const HEADERS: [HeaderName; 3] = [NO_CREDENTIAL, ADDRESSES, SUB_AGENT];
+/// In a refusal: the rule that would allow the request, for the sub-agent's own proxy to ask for.
+pub const NEED: HeaderName = HeaderName::from_static("sandbox-run-need");
+
+pub const HEADERS: [HeaderName; 4] = [NO_CREDENTIAL, ADDRESSES, SUB_AGENT, NEED];
+
+pub fn need_in(headers: &HeaderMap) -> Option<Rule> {
+    headers.get(NEED)?.to_str().ok()?.parse().ok()
+}
 
 #[derive(Clone, Default, PartialEq)]
 pub struct Restrictions {

@@ -227,5 +227,7 @@ fn page(failure: &Failure) -> Answer {
     let mut answer = Response::new(Either::Right(Full::from(failure.body())));
     *answer.status_mut() = failure.status;
     answer.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
+    let need = failure.need.as_ref().and_then(|rule| rule.to_string().parse::<HeaderValue>().ok());
+    answer.headers_mut().extend(need.map(|rule| (super::restrictions::NEED, rule)));
     answer
 }

@@ -46,7 +46,7 @@ impl Proxy {
     /// out first.
     pub fn ask_to_end(&self, flush: bool) {
         if !flush {
-            let _ = self.channel.send(&0u8, &[]);
+            let _ = self.channel.send(&crate::proxy::Order::Abandon, &[]);
         }
         let _ = rustix::net::shutdown(&self.channel, rustix::net::Shutdown::Write);
     }

@@ -125,6 +125,7 @@ impl Supervisor<'_, '_> {
                     self.reporter.credential_used(used)
                 }
                 Some(Incoming::Message(Report::Failed(reason), _)) => self.reporter.unreachable(reason),
+                Some(Incoming::Message(Report::Needed(_) | Report::Changed, _)) => {}
                 Some(Incoming::Nothing) | None => return,
                 Some(Incoming::Closed | Incoming::OtherVersion(_)) => {
                     self.proxy = None;

@@ -1,0 +1,37 @@
+//! A change to the hosts of a running sandbox.
+
+use serde::{Deserialize, Serialize};
+
+use super::egress::Egress;
+use super::host::Rule;
+use super::{Source, Sourced};
+
+/// The supervisor applies it to the policy, and the proxy to its own copy of the lists.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum HostChange {
+    /// It also lifts a denial of the same rule.
+    Allow(Sourced<Rule>),
+    Deny(Rule),
+    /// Takes back a [`Self::Deny`] of this rule, and allows nothing new.
+    Lift(Rule),
+}
+
+impl Egress {
+    pub fn apply(&mut self, change: HostChange) {
+        match change {
+            HostChange::Allow(rule) => {
+                self.apply(HostChange::Lift(rule.value.clone()));
+                if !self.allow.contains(&rule) {
+                    self.allow.push(rule);
+                }
+            }
+            HostChange::Deny(value) if self.deny.iter().any(|held| held.value == value) => {}
+            HostChange::Deny(value) => self.deny.push(Sourced { value, source: Source::live_grant() }),
+            HostChange::Lift(rule) => {
+                // A change reaches a sub-agent only after its parent has taken it.
+                let liftable = [Source::live_grant(), Source::parent()];
+                self.deny.retain(|held| held.value != rule || !liftable.contains(&held.source));
+            }
+        }
+    }
+}
