@@ -13,6 +13,7 @@ mod init;
 mod limiter;
 mod logger;
 mod mounts;
+mod network;
 mod observer;
 mod paths;
 mod policy;

@@ -1,9 +1,9 @@
 //! Starting a process that has given up all of init's rights. It forks the spawner, so that every later
 //! command shares its Landlock domain, and then becomes the first command.
 
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 
-use caps::Capability::{CAP_DAC_READ_SEARCH, CAP_SYS_PTRACE};
+use caps::Capability::{self, CAP_DAC_READ_SEARCH, CAP_SYS_PTRACE};
 use nix::sched::CloneFlags;
 use rustix::process::Pid;
 
@@ -24,6 +24,8 @@ pub struct Confined<'a> {
     pub calls: &'a Channel,
     /// Where the proxy asks for sockets.
     pub proxy: Option<&'a Channel>,
+    /// Waits for the descriptor on which calls are announced.
+    pub observer: Option<&'a Channel>,
     /// None if only a new spawner is wanted.
     pub descriptors: Option<&'a Descriptors>,
     pub terminal: Option<&'a OwnedFd>,
@@ -38,12 +40,15 @@ impl Sandbox {
         calls: &Channel,
         descriptors: Option<&Descriptors>,
     ) -> Result<Result<Pid, Ending>> {
-        let observer = self.launch.plan.observed.as_ref().map(|_| self.start_observer()).transpose()?;
+        // It stays out of Landlock, which would keep it from reading the paths in the command's memory.
+        let observe = |ours: &Channel| (self.config.observer)(ours, &self.policy);
+        let observer = || fork_with(&[CAP_SYS_PTRACE, CAP_DAC_READ_SEARCH], self.policy.as_raw_fd(), observe);
+        let observer = self.launch.plan.observed.as_ref().map(|_| observer()).transpose()?.map(|it| it.1);
         let (launch, proxy, terminal) = (&self.launch, self.proxy.as_ref(), self.terminal.as_ref());
-        let start = Confined { launch, logs, calls, proxy, descriptors, terminal };
-        let child = |process: BeforeExec| {
-            self.confine(observer.as_ref()).and_then(|()| (self.config.command)(&process, &start))
-        };
+        let start =
+            Confined { launch, logs, calls, proxy, observer: observer.as_ref(), descriptors, terminal };
+        let child =
+            |process: BeforeExec| self.confine().and_then(|()| (self.config.command)(&process, &start));
         let spawned = process::spawn(child).cannot("start the command")?;
         observer
             .iter()
@@ -51,27 +56,22 @@ impl Sandbox {
         spawned.map_or_else(|failure| failure.map(Err), |pid| Ok(Ok(pid)))
     }
 
-    fn confine(&self, observer: Option<&Channel>) -> Result<()> {
+    fn confine(&self) -> Result<()> {
         capabilities::keep_only(&[])?;
         self.ruleset.enforce()?;
         // The outermost first, and all after Landlock: a filter can make a later call only seem to succeed.
-        self.bounds.filters.iter().try_for_each(seccomp::install)?;
-        let Some((observer, program)) = observer.zip(self.launch.plan.observed.as_ref()) else {
-            return Ok(());
-        };
-        let listener = crate::sys::notify::install(&seccomp::instructions(program));
-        listener.and_then(|listener| observer.send(&(), &[listener.as_fd()])).cannot("watch the command")
+        self.bounds.filters.iter().try_for_each(seccomp::install)
     }
+}
 
-    /// It stays out of Landlock, which would keep it from reading the paths in the command's memory.
-    fn start_observer(&self) -> Result<Channel> {
-        let (ours, theirs) = Channel::pair()?;
-        let observe = || {
-            capabilities::keep_only(&[CAP_SYS_PTRACE, CAP_DAC_READ_SEARCH]).ok()?;
-            (self.config.observer)(&theirs, &self.policy)
-        };
-        let kept = [theirs.as_raw_fd(), self.policy.as_raw_fd()];
-        let forked = process::fork(CloneFlags::empty(), &kept, || u8::from(observe().is_none()));
-        forked.cannot("start the observer").map(|_| ours)
-    }
+/// Runs `work` in a process that has only these `capabilities`, the descriptor `kept`, and a channel to us.
+pub fn fork_with(
+    capabilities: &[Capability],
+    kept: RawFd,
+    work: impl FnOnce(&Channel) -> Option<()>,
+) -> Result<(Pid, Channel)> {
+    let (ours, theirs) = Channel::pair()?;
+    let child = || u8::from(capabilities::keep_only(capabilities).is_err() || work(&theirs).is_none());
+    let forked = process::fork(CloneFlags::empty(), &[theirs.as_raw_fd(), kept], child);
+    forked.cannot("start a process in the sandbox").map(|pid| (pid, ours))
 }

@@ -15,7 +15,6 @@ mod namespaces;
 mod overlays;
 mod service;
 mod setup;
-mod sockets;
 pub mod tree;
 
 use std::os::fd::OwnedFd;
@@ -54,6 +53,8 @@ pub struct Config {
     pub command: fn(&BeforeExec, &command::Confined<'_>) -> Result<Ending>,
     /// Gets its channel, and the policy's blob.
     pub observer: fn(&Channel, &OwnedFd) -> Option<()>,
+    /// Gets its channel, the supervisor's, and the plan. See `network`.
+    pub network: fn(&Channel, &Channel, &crate::protocol::plan::Plan) -> Option<()>,
 }
 
 /// What a sub-agent's init takes over from its parent's.

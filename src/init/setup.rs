@@ -1,18 +1,20 @@
 //! From a plan to a running command.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::time::Instant;
+
+use caps::Capability::{CAP_NET_ADMIN, CAP_NET_BIND_SERVICE};
 
 use super::bounds::Bounds;
 use super::children::Children;
+use super::command::fork_with;
 use super::grants::Grants;
 use super::guards::Guards;
 use super::inputs::Input;
 use super::listeners::{Listeners, Side};
 use super::namespaces::{Prepared, make_network};
 use super::service::Sandbox;
-use super::{Config, Parent, sockets};
-use crate::cgroup::limits::Limits;
+use super::{Config, Parent};
 use crate::confine::landlock::Ruleset;
 use crate::error::{Cannot, Kind, Result, error};
 use crate::mounts::builder::Builder;
@@ -73,9 +75,13 @@ pub fn launch(
     }
 
     let (view, listener) = view.unzip();
+    (view.is_some() && plan.own_network && !has_network).then(make_network).transpose()?;
+    // It works while we mount.
+    let set_up = |ours: &Channel| (config.network)(ours, supervisor, plan);
+    let network = || fork_with(&[CAP_NET_ADMIN, CAP_NET_BIND_SERVICE], supervisor.as_raw_fd(), set_up);
+    let network = (view.is_some() && plan.proxy_ports.is_some()).then(network).transpose()?;
     let mut guards = Guards::default();
     if let Some(view) = &view {
-        (plan.own_network && !has_network).then(make_network).transpose()?;
         let mut builder = Builder::new(view, &view.root, &outside);
         (builder.trees, builder.tmpfs_bytes) = (trees, Some(bounds.tmpfs_bytes));
         for step in &plan.steps {
@@ -93,7 +99,7 @@ pub fn launch(
         plan.steps.iter().try_for_each(|step| take_on_host(step, &outside, &mut ruleset))?;
     }
     listener.into_iter().for_each(|listener| listeners.add(listener, Side::Inside));
-    let proxy = plan.proxy_ports.as_ref().map(|ports| sockets::listen(ports, supervisor)).transpose()?;
+    let proxy = network.map(wait_for_network).transpose()?;
     let mounted = began.elapsed();
 
     descriptors.iter().for_each(|(_, fd)| ruleset.allow_reopening(fd.as_fd()));
@@ -149,15 +155,22 @@ pub fn tell(supervisor: &Channel, event: &Event, fds: &[impl AsFd]) -> Result<()
     supervisor.send(event, &fds.iter().map(AsFd::as_fd).collect::<Vec<_>>()).cannot("reach the supervisor")
 }
 
+/// Returns the channel on which the proxy asks the spawner for sockets.
+fn wait_for_network((pid, channel): (rustix::process::Pid, Channel)) -> Result<Channel> {
+    let _ = rustix::process::waitpid(Some(pid), rustix::process::WaitOptions::empty());
+    let (done, _) = channel.wait::<Result<()>>(None).ok_or_else(|| error!("cannot set the network up"))?;
+    done.map(|()| channel)
+}
+
 /// The limiter moves us. It knows us by the connection that we make.
 fn enter_cgroup(
     limiter: Option<&Channel>,
-    limits: &Limits,
+    limits: &[u8],
     supervisor: &Channel,
     deadline: Instant,
 ) -> Result<()> {
     let (ours, theirs) = Channel::pair()?;
-    let _ = limiter.map(|limiter| limiter.send(limits, &[theirs.as_fd()]));
+    let _ = limiter.map(|limiter| limiter.send(&limits, &[theirs.as_fd()]));
     drop(theirs);
     let silent = || error!("the top-level runner has not answered the request for limits");
     let (moved, fds) = ours.wait::<Result<()>>(Some(deadline)).ok_or_else(silent)?;

@@ -14,7 +14,7 @@ use rustix::event::{PollFd, PollFlags};
 use crate::cgroup::limits::Limits;
 use crate::cgroup::{Cgroup, Place};
 use crate::error::{Cannot, Result, error};
-use crate::protocol::channel::{Channel, Incoming};
+use crate::protocol::channel::{Channel, Incoming, decode};
 use crate::protocol::untrusted;
 use crate::sys::{poll, signal};
 
@@ -39,11 +39,12 @@ pub fn main(inits: &Channel, top: Option<&Path>) -> u8 {
             other => !matches!(other, Incoming::Nothing),
         };
         held.extract_if(.., is_over).for_each(|(supervisor, _)| untrusted::close(supervisor));
-        match inits.receive() {
+        match inits.receive::<Vec<u8>>() {
             Incoming::Message(limits, mut fds) => {
                 let Some(init) = fds.pop().map(Channel) else { continue };
                 let ours: Vec<_> = held.iter().map(|(_, cgroup)| cgroup.path()).chain(top).collect();
-                match admit(&init, &limits, &ours, &mut place) {
+                let limits = decode(&limits).cannot("read the request for limits");
+                match limits.and_then(|limits| admit(&init, &limits, &ours, &mut place)) {
                     Ok(admitted) => held.push(admitted),
                     Err(error) => drop(init.send(&Result::<()>::Err(error), &[])),
                 }

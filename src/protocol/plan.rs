@@ -32,8 +32,8 @@ pub struct Plan {
     /// Announces calls to the observer, for `--watch` and `learn`.
     pub observed: Option<Program>,
     pub timeout: Option<Duration>,
-    /// For a sub-agent that is to have a cgroup of its own.
-    pub limits: Option<crate::cgroup::limits::Limits>,
+    /// For a sub-agent that is to have a cgroup of its own: its `Limits`, encoded. Init only hands them on.
+    pub limits: Option<Vec<u8>>,
     pub tmpfs_bytes: u64,
     pub max_concurrent: u32,
     pub max_depth: u32,

@@ -19,6 +19,7 @@ use nix::sched::CloneFlags;
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Signal, WaitOptions};
 
+use crate::confine::seccomp;
 use crate::error::{Cannot, Result, error};
 use crate::init::command::Confined;
 use crate::protocol::call::{Reply, Route};
@@ -31,6 +32,10 @@ use crate::sys::{poll, signal, wake};
 
 /// Forks the spawner, and becomes the first command. With none to become, it returns `Ending::Exited`.
 pub fn start(process: &BeforeExec, sandbox: &Confined<'_>) -> Result<Ending> {
+    if let Some((observer, program)) = sandbox.observer.zip(sandbox.launch.plan.observed.as_ref()) {
+        let listener = crate::sys::notify::install(&seccomp::instructions(program));
+        listener.and_then(|listener| observer.send(&(), &[listener.as_fd()])).cannot("watch the command")?;
+    }
     let kept: Vec<_> =
         sandbox.logs.channels().chain([sandbox.calls]).chain(sandbox.proxy).map(AsRawFd::as_raw_fd).collect();
     // As init's child, and not the command's, which would take it for one of its own.
@@ -39,6 +44,9 @@ pub fn start(process: &BeforeExec, sandbox: &Confined<'_>) -> Result<Ending> {
     let job = &sandbox.launch.job;
     match sandbox.descriptors.filter(|_| !job.argv.is_empty()) {
         Some(descriptors) => {
+            if let Some((spec, terminal)) = job.terminal.as_ref().zip(sandbox.terminal) {
+                spec.apply(terminal).cannot("set the terminal up")?;
+            }
             command::replace(process, job, &sandbox.launch.plan.working_dir, descriptors, sandbox.terminal)
         }
         None => Ok(Ending::Exited(0)),

@@ -72,7 +72,7 @@ fn run(sandbox: &Confined<'_>, exec: Exec, fds: Vec<OwnedFd>, client: &mut Outbo
     let pty = exec
         .terminal
         .as_ref()
-        .map(|spec| Pty::open(spec, &mut descriptors))
+        .map(|spec| Pty::open(spec, &mut descriptors).and_then(|pty| spec.apply(&pty.follower).map(|()| pty)))
         .transpose()
         .cannot("open a terminal")?;
 

@@ -51,6 +51,7 @@ impl Init {
             has_namespaces: isolation == Isolation::Full,
             command: crate::spawner::start,
             observer: crate::observer::main,
+            network: crate::network::main,
         };
         let (kept, child) = ([theirs.as_raw_fd()], || init::main(config, theirs, own_network));
         let namespaces = if config.has_namespaces { FIRST_NAMESPACES } else { CloneFlags::empty() };

@@ -24,6 +24,7 @@ pub mod received;
 pub mod runtime;
 pub mod signal;
 pub mod terminal;
+mod terminal_modes;
 pub mod user_namespace;
 pub mod wake;
 pub mod wipe;

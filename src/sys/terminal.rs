@@ -1,12 +1,10 @@
 //! A terminal's modes, and making a pseudo-terminal like a given one.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd, RawFd};
+use std::os::fd::{OwnedFd, RawFd};
 
-use nix::sys::termios::{self, InputFlags, LocalFlags, OutputFlags, SetArg};
 use rustix::fs::{Mode, OFlags};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, unlockpt};
-use rustix::termios::{Winsize, tcsetwinsize};
 use serde::{Deserialize, Serialize};
 
 /// The part of `termios` that means something on a pseudo-terminal.
@@ -16,17 +14,6 @@ pub struct Modes {
     pub output: libc::tcflag_t,
     pub local: libc::tcflag_t,
     pub characters: [libc::cc_t; libc::NCCS],
-}
-
-impl Modes {
-    pub fn apply(&self, terminal: impl AsFd) -> io::Result<()> {
-        let mut modes = termios::tcgetattr(&terminal)?;
-        modes.input_flags = InputFlags::from_bits_retain(self.input);
-        modes.output_flags = OutputFlags::from_bits_retain(self.output);
-        modes.local_flags = LocalFlags::from_bits_retain(self.local);
-        modes.control_chars = self.characters;
-        Ok(termios::tcsetattr(terminal, SetArg::TCSANOW, &modes)?)
-    }
 }
 
 /// What it takes to make a terminal like the caller's.
@@ -49,7 +36,8 @@ pub struct Pty {
 }
 
 impl Pty {
-    /// Makes it our controlling terminal, and adds it to the command's `descriptors`.
+    /// Makes it our controlling terminal, and adds it to the command's `descriptors`. [`Spec::apply`] is
+    /// left to a confined process.
     pub fn open(spec: &Spec, descriptors: &mut Vec<(RawFd, OwnedFd)>) -> io::Result<Self> {
         let leader = open_device("/dev/ptmx", OFlags::RDWR | OFlags::NONBLOCK)?;
         unlockpt(&leader)?;
@@ -57,9 +45,6 @@ impl Pty {
             || ioctl_tiocgptpeer(&leader, OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC);
         let (follower, commands) = (open()?, open()?);
         rustix::io::ioctl_fionbio(&follower, true)?;
-        spec.modes.apply(&follower)?;
-        let [ws_row, ws_col, ws_xpixel, ws_ypixel] = spec.size;
-        tcsetwinsize(&follower, Winsize { ws_row, ws_col, ws_xpixel, ws_ypixel })?;
         rustix::process::ioctl_tiocsctty(&follower)?;
         for &number in &spec.numbers {
             descriptors.push((number, commands.try_clone()?));

@@ -104,9 +104,15 @@ pub fn make(policy: &Policy, host: &Host, run_dir: &RealPath) -> Result<Plan> {
         },
         timeout: authority.limits.timeout.as_ref().map(|timeout| timeout.value.0),
         // With Landlock alone a sub-agent is to its init a top-level run.
-        limits: Some(authority.limits.for_cgroup(|source| *source != Source::parent())).filter(|own| {
-            authority.depth > 0 && authority.isolation.value == Isolation::Full && *own != Default::default()
-        }),
+        limits: Some(authority.limits.for_cgroup(|source| *source != Source::parent()))
+            .filter(|own| {
+                authority.depth > 0
+                    && authority.isolation.value == Isolation::Full
+                    && *own != Default::default()
+            })
+            .map(|own| crate::protocol::channel::encode(&own))
+            .transpose()
+            .cannot("encode the limits")?,
         tmpfs_bytes: authority.limits.tmpfs_size().0,
         max_concurrent: authority.max_concurrent.value,
         max_depth: authority.max_depth.value,
