@@ -27,6 +27,8 @@ pub enum Kind {
     ProcMount,
     OverlayMount,
     Mount,
+    /// The run that was named has left no work.
+    NoWork,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -48,6 +48,9 @@ pub struct Run {
     /// Show only warnings and errors
     #[arg(short, long, global = true)]
     pub quiet: bool,
+    /// Print the error that ends us as a line of JSON
+    #[arg(long, global = true)]
+    pub json_errors: bool,
     /// The command and its arguments
     #[arg(last = true, required = true, value_name = "COMMAND")]
     pub command: Vec<OsString>,
@@ -56,7 +59,7 @@ pub struct Run {
 }
 
 impl Cli {
-    /// Only `-q` and `-v` may come before a subcommand. It would ignore a run's flag there, and so
+    /// Only `-q`, `-v` and `--json-errors` may come before a subcommand. It would ignore a run's flag there, and so
     /// explain or check another policy than was meant.
     pub fn read() -> Result<Self, clap::Error> {
         let mut command = Self::command();
@@ -97,12 +100,7 @@ pub enum Subcommand {
     /// Run a command in a running sandbox
     Exec(Box<super::exec::Args>),
     /// Copy files into or out of a running sandbox
-    Cp {
-        /// RUN:PATH, a path, or - for standard input
-        source: OsString,
-        /// RUN:PATH, a path, or - for standard output
-        target: OsString,
-    },
+    Cp(super::cp::Args),
     /// Join the terminal of the command that `start` was given
     Attach {
         run: String,

@@ -7,13 +7,30 @@ use std::path::Path;
 use super::FAILURE;
 use crate::client::copy::{self, Side};
 use crate::client::enter::Entered;
-use crate::error::{Result, error};
+use crate::error::{Kind, Result, error};
 use crate::policy::places::Places;
 use crate::protocol::call::is_run_name;
 use crate::protocol::exec::Visit;
 use crate::protocol::messages::Event;
 
-pub fn run(source: OsString, target: OsString) -> Result<u8> {
+#[derive(clap::Args)]
+pub struct Args {
+    /// RUN:PATH, a path, or - for standard input
+    source: OsString,
+    /// RUN:PATH, a path, or - for standard output
+    target: OsString,
+    /// With - as SOURCE: make the directories on the way to TARGET
+    #[arg(long)]
+    parents: bool,
+    /// With - as SOURCE: do not replace a file whose mode forbids writing
+    #[arg(long)]
+    if_writable: bool,
+}
+
+pub fn run(Args { source, target, parents, if_writable }: Args) -> Result<u8> {
+    if (parents || if_writable) && source != "-" {
+        return Err(error!("--parents and --if-writable need - as SOURCE"));
+    }
     let ((run, path), is_inward, ours) = match (in_sandbox(&source), in_sandbox(&target)) {
         (Some(inside), None) => (inside, false, &target),
         (None, Some(inside)) => (inside, true, &source),
@@ -26,7 +43,7 @@ pub fn run(source: OsString, target: OsString) -> Result<u8> {
     let ours = (ours != "-").then(|| Side::ours(&places, ours.as_ref())).transpose()?;
     let inside = open(&places, run, path, is_inward)?;
     let is_whole = match (ours, is_inward) {
-        (None, true) => copy::from_stream(inside).map(|()| true),
+        (None, true) => copy::from_stream(inside, parents, if_writable).map(|()| true),
         (None, false) => copy::to_stream(inside).map(|()| true),
         (Some(ours), true) => copy::tree(ours, inside),
         (Some(ours), false) => copy::tree(inside, ours),
@@ -43,7 +60,9 @@ pub fn open(places: &Places, run: &str, path: &Path, is_inward: bool) -> Result<
             Some((Event::Started(_), _)) => return Ok(Side::inside(sandbox.monitor, path)),
             Some((Event::Ended(Err(error)), _)) => return Err(error),
             Some(_) => {}
-            None => return Err(error!("cannot enter {}: it has ended", sandbox.name)),
+            None => {
+                return Err(error!("cannot enter {}: it has ended", sandbox.name).of_kind(Kind::NotRunning));
+            }
         }
     }
 }

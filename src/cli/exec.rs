@@ -12,7 +12,7 @@ use clap::builder::{OsStringValueParser, TypedValueParser};
 use crate::client::enter::Entered;
 use crate::client::exec::{self, Command};
 use crate::client::own_path;
-use crate::error::{Result, reason};
+use crate::error::{Result, error, reason};
 use crate::logger::lines::{Exit, words};
 use crate::paths::RealPath;
 use crate::policy::limits::Timeout;
@@ -32,6 +32,9 @@ pub struct Args {
     /// Set a variable for this command
     #[arg(short, long, value_name = "NAME=VALUE", value_parser = OsStringValueParser::new().try_map(assignment))]
     env: Vec<(OsString, OsString)>,
+    /// Read more variables from /dev/fd/N, each NAME=VALUE and a NUL, to keep them out of the arguments
+    #[arg(long, value_name = "STREAM")]
+    env_from: Option<String>,
     /// End this command and all that it has started after this long, as in 90s
     #[arg(long, value_name = "DURATION")]
     timeout: Option<Timeout>,
@@ -50,7 +53,16 @@ fn assignment(text: OsString) -> Result<(OsString, OsString), &'static str> {
     Ok((OsStr::from_bytes(&bytes[..equals]).into(), OsStr::from_bytes(&bytes[equals + 1..]).into()))
 }
 
-pub fn run(Args { run, cwd, env, timeout, report, command }: Args) -> Result<u8> {
+fn assignments_in(stream: &str) -> Result<Vec<(OsString, OsString)>, String> {
+    let bytes = super::inline_policy::read_descriptor(stream)?;
+    let entries = bytes.split(|&byte| byte == 0).filter(|entry| !entry.is_empty());
+    entries.map(|entry| Ok(assignment(OsStr::from_bytes(entry).into())?)).collect()
+}
+
+pub fn run(Args { run, cwd, mut env, env_from, timeout, report, command }: Args) -> Result<u8> {
+    if let Some(stream) = env_from {
+        env.extend(assignments_in(&stream).map_err(|why| error!("--env-from {}: {why}", show(&stream)))?);
+    }
     stderr::defer();
     let places = Places::find();
     let open = |path: PathBuf| match RealPath::new(&path) {

@@ -1,6 +1,8 @@
 //! Our own messages. They go to standard error: standard output is the command's alone.
 
+use std::cell::Cell;
 use std::fmt;
+use std::io::Write;
 use std::time::Instant;
 
 use tracing::{Event, Level, Subscriber};
@@ -9,7 +11,23 @@ use tracing_subscriber::fmt::writer::MakeWriterExt;
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::registry::LookupSpan;
 
+use crate::error::Error;
+use crate::logger::lines::inert;
 use crate::supervisor::stderr;
+
+thread_local! {
+    pub static JSON_ERRORS: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Says why we end with the status of our own failure.
+pub fn fatal(error: &Error) {
+    if JSON_ERRORS.get() { write_json(&error.to_json()) } else { tracing::error!("{error}") }
+}
+
+pub fn write_json(error: &serde_json::Value) {
+    let line = inert(&format!("{}\n", serde_json::json!({ "error": error })));
+    let _ = stderr::Writer.write_all(line.as_bytes());
+}
 
 pub fn install(verbose: bool, quiet: bool) {
     let level = match (verbose, quiet) {

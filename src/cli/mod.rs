@@ -16,6 +16,7 @@ mod foreign;
 mod grant;
 mod grants;
 mod hook;
+mod inline_policy;
 mod learn;
 mod log;
 mod options;
@@ -35,7 +36,7 @@ use std::io::Write;
 use clap::CommandFactory;
 
 use self::args::{Cli, Subcommand};
-use crate::error::{Cannot, Result};
+use crate::error::{Cannot, Error, Result};
 
 /// Our own failure, usage included. The command never started.
 const FAILURE: u8 = crate::logger::lines::Exit::FAILURE;
@@ -46,6 +47,7 @@ pub fn main() -> u8 {
         Err(usage) => return show_usage(&usage),
     };
     log::install(cli.run.verbose, cli.run.quiet);
+    log::JSON_ERRORS.set(cli.run.json_errors);
     let status = match cli.subcommand {
         None => run::run(cli.run.options, cli.run.command, |_, _| Ok(())),
         Some(Subcommand::Learn(args)) => learn::run(*args),
@@ -53,7 +55,7 @@ pub fn main() -> u8 {
         Some(Subcommand::Doctor { json }) => doctor::run(json),
         Some(Subcommand::Start(args)) => start::run(*args),
         Some(Subcommand::Exec(args)) => exec::run(*args),
-        Some(Subcommand::Cp { source, target }) => cp::run(source, target),
+        Some(Subcommand::Cp(args)) => cp::run(args),
         Some(Subcommand::Attach { run, detach_key }) => console::attach(&run, detach_key),
         Some(Subcommand::Logs { run, follow }) => console::logs(&run, follow),
         Some(Subcommand::Wait { run, json }) => console::wait(&run, json),
@@ -86,7 +88,7 @@ pub fn main() -> u8 {
             print(script)
         }
     };
-    let status = status.inspect_err(|error| tracing::error!("{error}")).unwrap_or(FAILURE);
+    let status = status.inspect_err(log::fatal).unwrap_or(FAILURE);
     crate::supervisor::stderr::flush();
     status
 }
@@ -97,7 +99,14 @@ fn show_usage(usage: &clap::Error) -> u8 {
         log::install(false, false);
         // It quotes the user's own words, which may hold anything.
         let lines: Vec<_> = complaint.lines().map(|line| crate::text::show(line).to_string()).collect();
-        tracing::error!("{}", lines.join("\n"));
+        if std::env::args_os().take_while(|word| word != "--").any(|word| word == "--json-errors") {
+            let message = lines.split(String::is_empty).next().unwrap_or_default().join("\n");
+            let mut error = Error::new(message).to_json();
+            error["kind"] = "usage".into();
+            log::write_json(&error);
+        } else {
+            tracing::error!("{}", lines.join("\n"));
+        }
     } else {
         let _ = usage.print().and_then(|()| std::io::stdout().flush());
     }

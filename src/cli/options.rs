@@ -9,6 +9,7 @@ use clap::ValueHint::{AnyPath, DirPath, FilePath};
 
 use super::foreign::Foreign;
 use super::grants::Grants;
+use super::inline_policy;
 use crate::error::{Cannot, Result, error};
 use crate::policy::egress::Published;
 use crate::policy::host::{Rule, Target};
@@ -28,6 +29,9 @@ pub struct Options {
     /// A profile's name, or its file if this holds a `/`; repeatable [default: dev; in a sandbox, its policy]
     #[arg(short, long, value_name = "NAME|FILE")]
     pub profile: Vec<OsString>,
+    /// A profile's keys as JSON, which count as flags; `-` or /dev/fd/N reads them
+    #[arg(long, value_name = "JSON", value_parser = inline_policy::text)]
+    policy: Option<String>,
     /// The working directory [default: the profile's, else this one]
     #[arg(long, value_name = "DIR", value_hint = DirPath)]
     pub cwd: Option<OsString>,
@@ -48,6 +52,9 @@ pub struct Options {
     /// Lift `protect` at and below a path
     #[arg(long, value_name = "PATH", value_hint = AnyPath)]
     unprotect: Vec<OsString>,
+    /// Keep the calling program's own code read-only, where a wider grant holds it
+    #[arg(long, value_name = "PATH", value_hint = AnyPath)]
+    caller: Vec<OsString>,
     /// Let the command connect to one unix socket
     #[arg(long, value_name = "PATH", value_hint = AnyPath)]
     socket: Vec<OsString>,
@@ -110,6 +117,9 @@ pub struct Options {
     /// A name for `exec`, `ps`, `stop` and the other subcommands
     #[arg(long, value_parser = run_name)]
     pub name: Option<String>,
+    /// End the sandbox when this process ends
+    #[arg(long, value_name = "PID", value_parser = clap::value_parser!(i32).range(1..))]
+    pub owner: Option<i32>,
     /// Share the private home and /tmp with the other runs of this session, until `stop NAME`
     #[arg(long, value_name = "NAME", value_parser = run_name)]
     session: Option<String>,
@@ -182,6 +192,7 @@ impl Options {
         }
         let (names, mut layers) = self.profiles(places, argv, parent.is_some())?;
         let flags = layers.len();
+        layers.extend(self.policy.as_deref().map(inline_policy::layer).transpose()?);
         layers.extend(self.grants.layers());
         layers.push(Layer { profile: self.into_profile()?, origin: Origin::Flags });
         let input_read =
@@ -228,6 +239,7 @@ impl Options {
         profile.watch = self.watch.then_some(true);
         profile.extra.watch_reads = self.learn;
         profile.extra.withheld_variables = self.withhold;
+        profile.extra.callers = texts(self.caller);
         profile.extra.session = self.session;
         profile.extra.report = self.report.map(Text);
         profile.audit.file = self.events.map(Text);

@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 
-use rustix::process::{DumpableBehavior, set_dumpable_behavior};
+use rustix::process::{DumpableBehavior, Pid, set_dumpable_behavior};
 
 use super::options::Options;
 use crate::error::{Result, error};
@@ -12,7 +12,7 @@ use crate::policy::places::Places;
 use crate::protocol::log::{Denial, Denied};
 use crate::protocol::messages::Ending;
 use crate::supervisor::console::Detached;
-use crate::supervisor::{Needs, Outcome, diagnose, parent, stderr};
+use crate::supervisor::{Needs, Outcome, diagnose, owner, parent, stderr};
 use crate::sys::signal;
 
 const UNSAVED: u8 = 123;
@@ -37,6 +37,8 @@ pub fn supervise(
     let places = Places::find();
     let name = options.name.clone();
 
+    let owner = options.owner.and_then(Pid::from_raw).map(owner::follow).transpose()?;
+
     options.is_launch = true;
     let fitted = options.sandbox(&places, &argv);
     let (mut sandbox, descriptors) = fitted.inspect_err(|error| {
@@ -47,6 +49,8 @@ pub fn supervise(
             tell_ceiling(denial(Denied::Launch))
         }
     })?;
+
+    sandbox.owner = owner;
 
     let directory = &sandbox.policy.authority.working_dir;
     if directory.source.is_flag()

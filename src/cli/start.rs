@@ -7,7 +7,7 @@ use std::path::Path;
 
 use nix::sched::CloneFlags;
 use rustix::event::{PollFd, PollFlags};
-use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions};
+use rustix::process::{Signal, WaitOptions};
 
 use super::options::Options;
 use super::{FAILURE, print, print_json};
@@ -25,9 +25,6 @@ pub struct Args {
     /// End it when no `exec` or `cp` has run for this long, as in 30m
     #[arg(long, value_name = "DURATION")]
     idle: Option<Timeout>,
-    /// End it when this process ends
-    #[arg(long, value_name = "PID", value_parser = clap::value_parser!(i32).range(1..))]
-    owner: Option<i32>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -39,12 +36,13 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn without_command(options: Options, owner: Option<i32>, idle: Option<Timeout>) -> Self {
-        Self { idle, owner, json: false, command: Vec::new(), options }
+    pub fn without_command(mut options: Options, owner: Option<i32>, idle: Option<Timeout>) -> Self {
+        options.owner = owner;
+        Self { idle, json: false, command: Vec::new(), options }
     }
 }
 
-pub fn run(Args { idle, owner, json, command, options }: Args) -> Result<u8> {
+pub fn run(Args { idle, json, command, options }: Args) -> Result<u8> {
     for (flag, path) in [("--events", &options.events), ("--report", &options.report)] {
         if let Some(path) = path.as_ref().filter(|path| is_closed_in_runner(path.as_ref(), &options.keep_fd))
         {
@@ -55,18 +53,13 @@ pub fn run(Args { idle, owner, json, command, options }: Args) -> Result<u8> {
             .remedy("name a file, or a FIFO that has a reader"));
         }
     }
-    let follow = |pid| {
-        rustix::process::pidfd_open(pid, PidfdFlags::empty()).cannot(format_args!("follow the owner {pid}"))
-    };
-    let owner = owner.and_then(Pid::from_raw).map(follow).transpose()?;
     let ((mut name, ready), (messages, stderr)) =
         (io::pipe().cannot("create a pipe")?, io::pipe().cannot("create a pipe")?);
     // Standard input may hold another tool's request. Our other streams would keep our caller waiting.
-    let kept =
-        [0, ready.as_raw_fd(), stderr.as_raw_fd()].into_iter().chain(owner.as_ref().map(AsRawFd::as_raw_fd));
+    let kept = [0, ready.as_raw_fd(), stderr.as_raw_fd()].into_iter();
     let (kept, starter): (Vec<_>, _) =
         (kept.chain(options.keep_fd.iter().copied()).collect(), rustix::process::getpid());
-    let detached = Detached { ready: Some(ready), owner, idle: idle.map(|idle| idle.0), console: None };
+    let detached = Detached { ready: Some(ready), idle: idle.map(|idle| idle.0), console: None };
     let background = move || {
         // Until it is ready, Ctrl-C on us must end it.
         let leave = rustix::process::setsid()
@@ -113,7 +106,12 @@ fn is_closed_in_runner(path: &Path, kept: &[RawFd]) -> bool {
 fn supervise(options: Options, command: Vec<OsString>, mut detached: Detached) -> u8 {
     let exit =
         super::run::supervise(options, command, Some(&mut detached), |_, _| Ok(())).unwrap_or_else(|error| {
-            tracing::error!("{error}");
+            // Once `start` has returned, it is `logs` and `stop` that show this, to people.
+            if detached.ready.is_some() {
+                super::log::fatal(&error)
+            } else {
+                tracing::error!("{error}")
+            }
             Exit::of(Err(&error))
         });
     if let Some(console) = detached.console.take() {

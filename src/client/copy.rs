@@ -13,7 +13,7 @@ use crate::policy::places::Places;
 use crate::protocol::blob;
 use crate::protocol::channel::Channel;
 use crate::text::show;
-use crate::transfer::{Answer, Cursor, Operation};
+use crate::transfer::{self, Answer, Cursor, Operation};
 
 /// One side of a copy, standing at `path`.
 pub struct Side {
@@ -42,7 +42,7 @@ impl Side {
     fn ask(&mut self, operation: Operation) -> Result<(Answer, Option<OwnedFd>)> {
         match &mut self.holder {
             Holder::Ours(cursor, real) if matches!(operation, Operation::Locate(_)) => {
-                let name = cursor.go_to(real).map_err(|cause| Error::new(crate::error::reason(cause)))?;
+                let name = cursor.go_to(real).map_err(transfer::failure)?;
                 Ok((Answer::Located(name), None))
             }
             Holder::Ours(cursor, _) => cursor.carry_out(operation),
@@ -65,7 +65,8 @@ impl Side {
         name: Option<&OsStr>,
         operation: Operation,
     ) -> Result<(Answer, Option<OwnedFd>)> {
-        self.ask(operation).map_err(|why| self.failure(verb, name, &why).of_kind(why.kind))
+        self.ask(operation)
+            .map_err(|why| self.failure(verb, name, &why).of_kind(why.kind).with_errno(why.errno))
     }
 
     fn failure(&self, verb: &str, name: Option<&OsStr>, why: &dyn std::fmt::Display) -> Error {
@@ -100,6 +101,32 @@ impl Side {
         self.locate("write")
     }
 
+    /// As [`Self::locate_target`], and makes the directories on the way that are missing.
+    fn make_way(&mut self) -> Result<Option<OsString>> {
+        let (whole, mut missing) = (self.path.clone(), Vec::new());
+        let nearest = loop {
+            match (self.locate_target(), self.path.file_name()) {
+                (Err(error), Some(name)) if error.errno == Some(libc::ENOENT) => {
+                    missing.push(name.to_owned());
+                    self.path.pop();
+                }
+                (located, _) => break located?,
+            }
+        };
+        missing.extend(nearest);
+        for directory in missing.iter().skip(1).rev() {
+            self.enter("make", directory, Some(0o777))?;
+        }
+        // A directory that was made gets its mode when it is left.
+        missing.iter().skip(1).try_for_each(|_| self.leave())?;
+        self.path = whole;
+        self.locate_target()
+    }
+
+    fn is_a_directory(&self, verb: &str) -> Error {
+        self.failure(verb, None, &"it is a directory").with_errno(Some(libc::EISDIR))
+    }
+
     fn inspect(&mut self, verb: &str, name: &OsStr) -> Result<Answer> {
         Ok(self.call(verb, Some(name), Operation::Inspect(name.to_owned()))?.0)
     }
@@ -119,7 +146,8 @@ impl Side {
     fn write(&mut self, name: &OsStr, mode: u32, mut content: impl Read) -> Result<()> {
         let mut file = self.file("write", Some(name), Operation::Create(mode))?;
         io::copy(&mut content, &mut file)
-            .map_err(|cause| self.failure("copy to", Some(name), &crate::error::reason(cause)))?;
+            .map_err(transfer::failure)
+            .map_err(|why| self.failure("copy to", Some(name), &why).with_errno(why.errno))?;
         self.call("write", Some(name), Operation::Commit(name.to_owned())).map(drop)
     }
 
@@ -131,9 +159,13 @@ impl Side {
     }
 }
 
-pub fn from_stream(mut target: Side) -> Result<()> {
-    let name = target.locate_target()?.ok_or_else(|| target.failure("write", None, &"it is a directory"))?;
+pub fn from_stream(mut target: Side, makes_parents: bool, if_writable: bool) -> Result<()> {
+    let name = if makes_parents { target.make_way() } else { target.locate_target() };
+    let name = name?.ok_or_else(|| target.is_a_directory("write"))?;
     let mode = if let Answer::File { mode } = target.inspect("write", &name)? { mode } else { 0o666 };
+    if if_writable && mode & 0o200 == 0 {
+        return Err(target.failure("write", Some(&name), &"it is read-only").with_errno(Some(libc::EACCES)));
+    }
     target.write(
         &name,
         mode,
@@ -152,7 +184,7 @@ pub fn create(mut target: Side, path: &Path) -> Result<File> {
 }
 
 pub fn to_stream(mut source: Side) -> Result<()> {
-    let name = source.locate("read")?.ok_or_else(|| source.failure("read", None, &"it is a directory"))?;
+    let name = source.locate("read")?.ok_or_else(|| source.is_a_directory("read"))?;
     let mut output =
         File::from(io::stdout().as_fd().try_clone_to_owned().cannot("write to standard output")?);
     io::copy(&mut source.read(&name)?, &mut output).map(drop).cannot("write to standard output")

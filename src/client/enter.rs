@@ -37,13 +37,15 @@ impl Entered {
         if found.description.route != route && store.read_console(&route)?.is_some() {
             let other = found.description.route.join("/");
             return Err(error!("cannot enter {name}: it has ended")
-                .remedy(format!("for {other}, give that name in full")));
+                .remedy(format!("for {other}, give that name in full"))
+                .of_kind(Kind::NotRunning));
         }
         let (route, why) = (
             &found.description.route,
             if found.is_waiting { "it is waiting for a slot" } else { "it has ended" },
         );
-        Self::call(&store, places, route)?.ok_or_else(|| error!("cannot enter {}: {why}", route.join("/")))
+        Self::call(&store, places, route)?
+            .ok_or_else(|| error!("cannot enter {}: {why}", route.join("/")).of_kind(Kind::NotRunning))
     }
 
     /// For a sandbox of our own starting, by its exact name.

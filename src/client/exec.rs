@@ -10,7 +10,7 @@ use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerF
 
 use super::enter::Entered;
 use super::streams::{Loss, Streams};
-use crate::error::{Cannot, Result, error};
+use crate::error::{Cannot, Kind, Result, error};
 use crate::protocol::channel::Incoming;
 use crate::protocol::exec::{Exec, Visit};
 use crate::protocol::messages::{Ending, Event, GRACE, Order, Usage};
@@ -82,7 +82,7 @@ pub fn run(
                     sandbox.name
                 ));
             }
-            _ => return Err(error!("cannot enter {}: it has ended", sandbox.name)),
+            _ => return Err(error!("cannot enter {}: it has ended", sandbox.name).of_kind(Kind::NotRunning)),
         }
     };
     let interrupts = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];

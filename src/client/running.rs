@@ -148,13 +148,18 @@ impl Running {
         }
     }
 
+    /// Returns whether a sandbox answered, and then only when it has ended.
+    pub fn ask_to_stop(&self, route: &Route) -> Result<bool> {
+        let call = Call::Stop(route[self.route_of(&route[0]).len()..].to_vec());
+        Ok(!self.ask(&route[0], &call, &[])?.is_empty())
+    }
+
     /// Returns when the sandbox has ended.
     pub fn stop(&self, route: &Route) -> Result<()> {
         let (top, name) = (&route[0], route.join("/"));
-        let call = Call::Stop(route[self.route_of(top).len()..].to_vec());
-        let is_heard = match self.ask(top, &call, &[]) {
+        let is_heard = match self.ask_to_stop(route) {
             Err(error) if error.kind == Kind::NotRunning => true,
-            replies => !replies.map_err(|error| error!("cannot stop {name}: {error}"))?.is_empty(),
+            is_heard => is_heard.map_err(|error| error!("cannot stop {name}: {error}"))?,
         };
         // Without an answer it has either ended by itself, or never heard us.
         if !is_heard

@@ -68,6 +68,8 @@ pub struct Extra {
     pub watch_reads: bool,
     pub report: Option<Text>,
     pub session: Option<String>,
+    /// Where the code of the program that started us is.
+    pub callers: Vec<Text>,
     pub shared_slots: Option<SharedSlots>,
     /// `working_dir` was chosen for this one task, so `working_dir_roots` bounds it.
     pub is_override: bool,
@@ -357,6 +359,7 @@ impl Layer {
             Origin::BuiltIn(name) => Source::Profile((*name).into()),
             Origin::File(path) => Source::Profile(show(path).to_string().into()),
             Origin::Foreign { path, .. } => Source::Foreign(show(path).to_string().into()),
+            Origin::Flags if flag.is_empty() => Source::Flag("--policy".into()),
             Origin::Flags => Source::Flag(flag.into()),
         }
     }

@@ -24,6 +24,9 @@ pub const KEPT_BYTES: u64 = 4 << 20;
 /// How much of the end of the warnings is kept, at least.
 const KEPT_WARNINGS: u64 = 256 << 10;
 const KEPT_FOR: Duration = Duration::from_secs(24 * 3600);
+/// More consoles than `FEW` are looked through only this often.
+const EXPIRY_PAUSE: Duration = Duration::from_secs(600);
+const FEW: usize = 16;
 const PUNCH_HOLE: FallocateFlags = FallocateFlags::PUNCH_HOLE.union(FallocateFlags::KEEP_SIZE);
 pub(super) const CONSOLES: &str = "consoles";
 
@@ -71,6 +74,12 @@ impl Store {
     }
 
     fn expire_consoles(&self) -> io::Result<()> {
+        // A program may start thousands of sandboxes a day, and each would look at all the others.
+        let stamp = self.path.join(CONSOLES).join(".expired");
+        let looked = stamp.symlink_metadata().and_then(|stamp| stamp.modified());
+        if looked.is_ok_and(|time| time.elapsed().is_ok_and(|age| age < EXPIRY_PAUSE)) {
+            return Ok(());
+        }
         let consoles = open_directory(CWD, &*self.path.join(CONSOLES))?;
         let is_over = |name: &String| -> io::Result<bool> {
             let exit = open_regular(open_directory(&consoles, name)?, "exit")?;
@@ -82,6 +91,10 @@ impl Store {
             .iter()
             .filter(|name| is_over(name).unwrap_or(false))
             .for_each(|name| remove(&consoles, name.as_ref()));
+        if names.len() > FEW {
+            let _ = std::fs::remove_file(&stamp);
+            let _ = File::create_new(&stamp);
+        }
         Ok(())
     }
 
@@ -170,12 +183,20 @@ impl Reader {
             .map(|()| Channel(channel))
     }
 
+    /// Whether the runner has ended.
+    pub fn has_ended(&self) -> bool {
+        self.exit.try_lock_shared().is_ok()
+    }
+
     pub fn wait_until(&self, deadline: Instant) -> Result<()> {
-        while self.exit.try_lock_shared().is_err() {
+        // Most runners end within a millisecond of their sandbox.
+        let mut pause = Duration::from_micros(100);
+        while !self.has_ended() {
             if Instant::now() > deadline {
                 return Err(crate::error::error!("the sandbox has ended, and its runner has not"));
             }
-            std::thread::sleep(Duration::from_millis(2));
+            std::thread::sleep(pause);
+            pause = (pause + pause / 8).min(Duration::from_millis(10));
         }
         Ok(())
     }

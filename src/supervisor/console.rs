@@ -2,7 +2,7 @@
 
 use std::io::{self, PipeWriter, Write};
 use std::os::fd::{AsFd, OwnedFd};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags};
 use rustix::fs::OFlags;
@@ -27,8 +27,6 @@ const MAX_INPUT: usize = 64 * 1024;
 pub struct Detached {
     /// Gets the run's name once its command has started.
     pub ready: Option<PipeWriter>,
-    /// A pidfd of the process with which the sandbox ends.
-    pub owner: Option<OwnedFd>,
     pub idle: Option<Duration>,
     /// There once the run has its name.
     pub console: Option<Writer>,
@@ -153,7 +151,6 @@ impl Front for Console<'_> {
         let sources = [self.init.as_fd(), self.signals.as_fd()]
             .into_iter()
             .chain(is_ready.then(|| self.listener.as_fd()));
-        let sources = sources.chain(self.detached.owner.as_ref().map(AsFd::as_fd));
         let mut fds: Vec<_> = sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         fds.extend(
             self.clients
@@ -165,12 +162,6 @@ impl Front for Console<'_> {
         others.into_iter().for_each(|other| fds.push(other));
         poll::wait(&mut fds, None);
 
-        let has_ended =
-            |owner: &mut OwnedFd| !poll::ready(owner, PollFlags::IN, Some(Instant::now())).is_empty();
-        if self.detached.owner.take_if(has_ended).is_some() {
-            tracing::info!("its owner has ended");
-            self.order(&Order::Stop);
-        }
         while let Some(received) = self.signals.take() {
             match (received.signal, received.sender) {
                 (libc::SIGTERM | libc::SIGINT | libc::SIGQUIT, _) => self.order(&Order::Stop),

@@ -1,6 +1,8 @@
 //! The descriptors that our caller hands to the command.
 
+use std::fs::File;
 use std::os::fd::{OwnedFd, RawFd};
+use std::path::Path;
 
 use rustix::fs::{OFlags, fcntl_getfl};
 
@@ -27,6 +29,13 @@ pub fn inherited(kept: &[RawFd]) -> Result<Descriptors> {
         }
     }
     Ok(descriptors)
+}
+
+/// The inherited descriptor that `/dev/fd/N` names. Opening that name would fail for a socket, which is
+/// what Node.js gives its children in place of a pipe.
+pub fn named(path: &Path) -> Option<File> {
+    let number = path.strip_prefix("/dev/fd").ok()?.to_str()?.parse().ok()?;
+    inherited::copy(number).ok().flatten().map(File::from)
 }
 
 /// The path of a file that is handed over for reading, unless the command may write it anyway.

@@ -8,6 +8,7 @@ use super::console::{self, Console, Detached};
 use super::grants::Grants;
 use super::job_control::{Front, JobControl};
 use super::limits::{self, Limits};
+use super::owner::Owned;
 use super::patience::Patience;
 use super::proxy::Proxy;
 use super::reporter::Reporter;
@@ -140,7 +141,7 @@ impl Sandbox {
         };
         let supervisor = Supervisor {
             init: &init.channel,
-            job,
+            job: Box::new(Owned { front: job, init: &init.channel, owner: self.owner.take() }),
             limits: &mut limits,
             grants: Grants::new(&self.host, held),
             reporter,

@@ -19,6 +19,7 @@ mod launch;
 mod limits;
 mod log;
 mod mount_points;
+pub mod owner;
 pub mod parent;
 pub mod patience;
 mod proxy;

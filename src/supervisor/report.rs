@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::Write;
+use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 use std::time::Instant;
 
@@ -53,6 +54,10 @@ pub struct Report(File);
 impl Report {
     /// For a path that the policy has resolved.
     pub fn open(path: &RealPath) -> Result<Self> {
+        let is_socket = |file: &File| file.metadata().is_ok_and(|file| file.file_type().is_socket());
+        if let Some(socket) = super::descriptors::named(path).filter(is_socket) {
+            return Ok(Self(socket));
+        }
         open_private(path, OFlags::TRUNC).map(Self).cannot(format_args!("write the report {path}"))
     }
 

@@ -27,6 +27,8 @@ pub struct Sandbox {
     pub input_read: Vec<u8>,
     /// An init that was started while the policy was resolved.
     pub early_init: Option<Init>,
+    /// A pidfd of the process with which the sandbox ends.
+    pub owner: Option<OwnedFd>,
 }
 
 impl Sandbox {
@@ -89,6 +91,7 @@ impl Sandbox {
             nested: None,
             input_read: Vec::new(),
             early_init: None,
+            owner: None,
         }
     }
 

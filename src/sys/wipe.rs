@@ -25,7 +25,7 @@ pub fn arguments_and_environment() {
     // to the NUL, and no reference to one outlives the call that took it.
     unsafe {
         for entry in entries(environ).chain(entries(ARGV.load(Ordering::Relaxed)).skip(1)) {
-            libc::explicit_bzero(entry.cast(), libc::strlen(entry));
+            (0..libc::strlen(entry)).for_each(|at| entry.add(at).write_volatile(0));
         }
     }
 }

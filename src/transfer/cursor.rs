@@ -12,7 +12,7 @@ use rustix::io::Errno;
 use tempfile::TempPath;
 
 use super::{Answer, Operation};
-use crate::error::{Error, Result, reason};
+use crate::error::{Result, reason};
 use crate::file::open_directory_unfollowed;
 use crate::protocol::blob;
 use crate::sys::descriptor::path_of;
@@ -55,7 +55,7 @@ impl Cursor {
                 self.put(&name, |at| std::os::unix::fs::symlink(&target, at)).map(done)
             }
         }
-        .map_err(|cause| Error::new(reason(cause)))
+        .map_err(super::failure)
     }
 
     fn here(&self) -> io::Result<&OwnedFd> {
@@ -114,7 +114,11 @@ impl Cursor {
         }
         let is_missing = matches!(self.inspect(name)?, Answer::Absent);
         let made = mode.filter(|_| is_missing).map(|mode| self.mode(mode));
-        made.iter().try_for_each(|_| fs::mkdirat(self.here()?, name, Mode::RWXU).map_err(io::Error::from))?;
+        match made.map(|_| Ok::<_, io::Error>(fs::mkdirat(self.here()?, name, Mode::RWXU))).transpose()? {
+            // Another copy has made it meanwhile.
+            None | Some(Err(Errno::EXIST)) => {}
+            Some(outcome) => outcome?,
+        }
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         self.directories.push((outside_proc(fs::openat(self.here()?, name, flags, Mode::empty())?)?, made));
         Ok(())

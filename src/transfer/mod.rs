@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 pub use self::cursor::Cursor;
-use crate::error::Result;
+use crate::error::{Error, Result, reason};
 use crate::protocol::channel::Channel;
 use crate::protocol::messages::Ending;
 
@@ -50,6 +50,12 @@ pub enum Answer {
     Link(OsString),
     /// A socket, a pipe or a device.
     Special,
+}
+
+/// The reason alone, with its number.
+pub fn failure(cause: std::io::Error) -> Error {
+    let errno = cause.raw_os_error();
+    Error::new(reason(cause)).with_errno(errno)
 }
 
 /// Answers each [`Operation`] with a `Result<Answer>`, until the client hangs up.

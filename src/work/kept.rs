@@ -155,7 +155,9 @@ impl Shelf {
         match running.into_iter().find(|live| Path::new(id).starts_with(live)) {
             Some(live) => error!("{live} is still running")
                 .remedy(format!("wait for its end, or: sandbox-run stop {live}")),
-            None => error!("no kept run is called \"{}\"", show(id)).remedy("`sandbox-run runs` lists them"),
+            None => error!("no kept run is called \"{}\"", show(id))
+                .remedy("`sandbox-run runs` lists them")
+                .of_kind(crate::error::Kind::NoWork),
         }
     }
 

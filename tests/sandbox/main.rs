@@ -32,6 +32,7 @@ mod environment;
 mod events;
 mod exec;
 mod files;
+mod for_programs;
 mod git;
 mod git_day;
 mod git_hidden;

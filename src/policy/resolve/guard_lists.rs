@@ -108,6 +108,16 @@ impl Resolver<'_> {
             let route = self.places.tracer.trace(&RealPath::new("/"), path).into_route();
             entries.extend(route.map(|path| Entry::exact(by_default, path, index, PROFILE_IN_USE)));
         }
+        for code in &layer.profile.extra.callers {
+            let code = self.expand_required(code, &layer.source("--caller"))?;
+            let trace = self.trace_from_launch_dir(&code)?;
+            // A project below the interpreter's prefix, or a grant that names the code, is meant to be written.
+            let is_work = |(_, grant): (_, &Grant)| grant.role == Role::Work && grant.access == Access::Write;
+            if trace.found.is_ok() && !self.policy.authority.grants.within(&trace.real).any(is_work) {
+                let protect = |path| Entry::exact(by_default, path, index, "the calling program's code");
+                entries.extend(trace.into_route().map(protect));
+            }
+        }
         let paths = &layer.profile.paths;
         for (list, flag, guard) in [
             (&paths.hide, "--hide", Guard::Hide),
