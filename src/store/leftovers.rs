@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, statat, unlinkat};
 use rustix::io::{Errno, Result};
 
-use super::{DeferredFree, placeholders, watched};
+use super::{DeferredFree, denials, placeholders, watched};
 use crate::policy::glob::matches;
 
 /// Each level of the walk keeps a descriptor open, so its depth is bounded.
@@ -28,7 +28,7 @@ pub const HELD: &str = "held";
 const RECORDS: [&str; 3] = [RECORD, "ledger", super::sessions::IN_USE];
 pub const RECORD: &str = "record.json";
 /// The files that only some runs have, and only while they are live.
-const NOTES: [&str; 4] = [watched::FILE, watched::NEW_FILE, placeholders::LIST, placeholders::REMOVED];
+const NOTES: [&str; 5] = [watched::FILE, watched::NEW_FILE, placeholders::LIST, placeholders::REMOVED, denials::FILE];
 
 /// What decides about the entries of one run's private directories.
 struct Rules<'a> {

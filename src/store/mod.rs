@@ -7,6 +7,7 @@
 
 pub mod console;
 mod deferred_free;
+pub mod denials;
 mod home_copies;
 mod leftovers;
 mod merge;

@@ -14,6 +14,8 @@ use crate::policy::places::Places;
 use crate::protocol::log::{Denial, Denied, Entry};
 use crate::protocol::messages::Usage;
 use crate::proxy::CredentialUse;
+use crate::store::Run;
+use crate::store::denials::RecentDenials;
 use crate::work::GitGuard;
 
 /// A command can cause any number of denials. Past these, they are not logged or listed.
@@ -33,10 +35,11 @@ pub struct Reporter<'a> {
     /// The first denial of each target.
     pub denied: Vec<Denial>,
     logged: usize,
+    recent: RecentDenials,
 }
 
 impl<'a> Reporter<'a> {
-    pub fn new(places: &'a Places) -> Self {
+    pub fn new(places: &'a Places, run: &Run) -> Self {
         Self {
             alerts: Alerts::default(),
             git: None,
@@ -48,6 +51,7 @@ impl<'a> Reporter<'a> {
             failures: BTreeSet::new(),
             denied: Vec::new(),
             logged: 0,
+            recent: RecentDenials::new(run),
         }
     }
 
@@ -107,6 +111,10 @@ impl<'a> Reporter<'a> {
     }
 
     fn record(&mut self, note: Entry) {
+        if let Entry::Denied(denial) = &note {
+            // Only `top` would miss it: standard error, the log and the report have it too.
+            let _ = self.recent.add(denial);
+        }
         let note = match note {
             Entry::Denied(_) if self.logged > MAX_LOGGED => return,
             Entry::Denied(_) if self.logged == MAX_LOGGED => {

@@ -89,7 +89,7 @@ impl Sandbox {
         let session = self.policy.options.session.as_ref().map(join).transpose()?;
         let overlay = self.policy.has_own_overlay().then_some(&self.policy.authority.working_dir.value);
         let run = store.begin(name.as_deref(), overlay)?;
-        let mut reporter = Reporter::new(places);
+        let mut reporter = Reporter::new(places, &run);
         let mut placeholders = Placeholders::default();
         let launch = || {
             limits.cgroup.iter().try_for_each(|cgroup| run.note_cgroup(cgroup.path()))?;

@@ -17,7 +17,8 @@ use crate::text::show;
 const MAX_LEVELS: usize = 32;
 
 /// Ours, and no work.
-const BOOKKEEPING: [&str; 10] = [
+const BOOKKEEPING: [&str; 11] = [
+    crate::store::denials::FILE,
     record::FILE,
     "record.new",
     ledger::DIRECTORY,
