@@ -128,6 +128,12 @@ pub enum Subcommand {
         #[arg(long)]
         json: bool,
     },
+    /// Watch the running sandboxes, and answer their requests by a key
+    Top {
+        /// Print one snapshot, as JSON
+        #[arg(long)]
+        json: bool,
+    },
     /// End a sandbox (SIGTERM, and SIGKILL after 2 seconds) or a session
     Stop { run: String },
     /// Add a directory to a running sandbox and its sub-agents

@@ -29,6 +29,7 @@ mod runs;
 mod setup;
 mod start;
 mod stop;
+mod top;
 mod undo;
 
 use std::io::Write;
@@ -60,6 +61,7 @@ pub fn main() -> u8 {
         Some(Subcommand::Logs { run, follow }) => console::logs(&run, follow),
         Some(Subcommand::Wait { run, json }) => console::wait(&run, json),
         Some(Subcommand::Ps { json }) => ps::run(json),
+        Some(Subcommand::Top { json }) => top::run(json),
         Some(Subcommand::Stop { run }) => stop::run(&run),
         Some(Subcommand::Grant { run, path, ro }) => grant::run(&run, path, ro),
         Some(Subcommand::Runs { json }) => runs::run(json),

@@ -92,7 +92,7 @@ pub fn end_as(exit: &Exit) -> u8 {
 }
 
 /// Ends as the command did. The status is for PID 1, which cannot kill itself.
-fn die_by(number: i32) -> u8 {
+pub(super) fn die_by(number: i32) -> u8 {
     // A core file would be ours, with the caller's whole environment in it.
     let _ = set_dumpable_behavior(DumpableBehavior::NotDumpable);
     signal::set_ignored(number, false);

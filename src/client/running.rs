@@ -59,35 +59,40 @@ impl Running {
     }
 
     pub fn find(places: &Places) -> Result<Self> {
-        let mut found = Self::without_search(places)?;
+        let found = Self::without_search(places)?;
         found.store.sweep_and_report();
-        let names = if places.inside { vec![String::new()] } else { found.store.names()? };
+        found.search(PATIENCE)
+    }
+
+    /// Calls on every run, and waits for each for as long as `patience`.
+    pub fn search(mut self, patience: Duration) -> Result<Self> {
+        let names = if self.is_inside { vec![String::new()] } else { self.store.names()? };
         for name in names {
-            match found.describe(&name) {
-                Ok(sandboxes) => found.sandboxes.extend(sandboxes),
+            match self.describe(&name, patience) {
+                Ok(sandboxes) => self.sandboxes.extend(sandboxes),
                 // It is just starting, or just ending.
                 Err(error) if error.kind == Kind::NotRunning => {}
-                Err(error) => found.silent.push((name, error)),
+                Err(error) => self.silent.push((name, error)),
             }
         }
-        let descriptions = found.sandboxes.iter().map(|run| &run.description);
+        let descriptions = self.sandboxes.iter().map(|run| &run.description);
         let started: HashMap<_, _> = descriptions.map(|run| (run.route.clone(), run.started)).collect();
-        found.sandboxes.sort_by_cached_key(|Found { description: run, .. }| {
+        self.sandboxes.sort_by_cached_key(|Found { description: run, .. }| {
             let key =
                 |depth: usize| (started.get(&run.route[..depth]).copied(), run.route[depth - 1].clone());
             (1..=run.route.len()).map(key).collect::<Vec<_>>()
         });
-        Ok(found)
+        Ok(self)
     }
 
-    fn describe(&self, top: &str) -> Result<Vec<Found>> {
+    fn describe(&self, top: &str, patience: Duration) -> Result<Vec<Found>> {
         let ask = || -> Result<Vec<Found>> {
             let init = Connection::open(
                 &socket_of(&self.store, self.is_inside, top),
                 &Call::Describe(self.route_of(top)),
                 &[],
             )?;
-            let (deadline, mut found) = (Instant::now() + PATIENCE, Vec::new());
+            let (deadline, mut found) = (Instant::now() + patience, Vec::new());
             while let Some((reply, fds)) = init.next(Some(deadline))? {
                 match (reply, fds.first()) {
                     (Reply::Sandbox(description), init) => found.push(Found {
@@ -163,7 +168,9 @@ impl Running {
         };
         // Without an answer it has either ended by itself, or never heard us.
         if !is_heard
-            && self.describe(top).is_ok_and(|left| left.iter().any(|run| run.description.route == *route))
+            && self
+                .describe(top, PATIENCE)
+                .is_ok_and(|left| left.iter().any(|run| run.description.route == *route))
         {
             return Err(error!("{name} did not get the request to stop").remedy("try again"));
         }

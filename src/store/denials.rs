@@ -72,12 +72,14 @@ impl Store {
     pub fn recent_denials(&self, route: &[String]) -> Vec<Recent> {
         let read = || {
             let way = route.iter().flat_map(|name| ["sub", "runs", name]).skip(1);
-            let top = open_directory(CWD, &*self.path).ok().filter(|_| route.iter().all(|it| is_run_name(it)));
+            let top =
+                open_directory(CWD, &*self.path).ok().filter(|_| route.iter().all(|it| is_run_name(it)));
             let directory = { way }.try_fold(top?, open_directory).ok()?;
             Some(crate::file::read_regular(directory, FILE.as_ref(), MAX_BYTES).ok()?.0)
         };
-        let parse =
-            |bytes: Vec<u8>| serde_json::from_slice::<Vec<_>>(bytes.split(|&byte| byte == b'\n').next()?).ok();
+        let parse = |bytes: Vec<u8>| {
+            serde_json::from_slice::<Vec<_>>(bytes.split(|&byte| byte == b'\n').next()?).ok()
+        };
         // A read can overlap a write.
         let mut list = std::iter::from_fn(read).take(2).find_map(parse).unwrap_or_default();
         list.truncate(LATEST);
