@@ -1,9 +1,9 @@
 //! Finding the running sandboxes, and calling on one.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use crate::error::{Cannot, Kind, Result, error};
 use crate::paths::inside::INSIDE_SOCKET;
@@ -15,6 +15,8 @@ use crate::store::Store;
 use crate::text::show;
 
 pub(super) const PATIENCE: Duration = Duration::from_secs(10);
+/// For the description of one run's tree.
+const MAX_CALLS: usize = 8;
 
 /// The sandboxes that we may see: on the host all of the user's, inside one those that it started.
 pub struct Running {
@@ -85,29 +87,63 @@ impl Running {
         Ok(self)
     }
 
-    fn describe(&self, top: &str, patience: Duration) -> Result<Vec<Found>> {
-        let ask = || -> Result<Vec<Found>> {
-            let init = Connection::open(
-                &socket_of(&self.store, self.is_inside, top),
-                &Call::Describe(self.route_of(top)),
-                &[],
-            )?;
-            let (deadline, mut found) = (Instant::now() + patience, Vec::new());
-            while let Some((reply, fds)) = init.next(Some(deadline))? {
-                match (reply, fds.first()) {
-                    (Reply::Sandbox(description), init) => found.push(Found {
-                        description,
-                        is_waiting: false,
-                        init: init.and_then(super::usage::pid_of),
-                    }),
-                    (Reply::Queued, Some(all)) => {
-                        let all: Vec<_> = blob::unpack(all).cannot("read the list of those that wait")?;
-                        found.extend(all.into_iter().map(Found::waiting));
+    /// Adds the answers to one call to `found`. Returns whether no sandbox's child is missing from it.
+    fn gather(
+        &self,
+        top: &str,
+        patience: Duration,
+        found: &mut HashMap<(Route, SystemTime), Found>,
+    ) -> Result<bool> {
+        let socket = socket_of(&self.store, self.is_inside, top);
+        let init = Connection::open(&socket, &Call::Describe(self.route_of(top)), &[])?;
+        let (deadline, mut missing) = (Instant::now() + patience, HashMap::new());
+        let mut add =
+            |one: Found| found.insert((one.description.route.clone(), one.description.started), one);
+        while let Some((reply, fds)) = init.next(Some(deadline))? {
+            match (reply, fds.first()) {
+                (Reply::Sandbox(description, children), init) => {
+                    missing.insert(description.route.clone(), children);
+                    // The one that we are in has no route.
+                    if !description.route.is_empty() {
+                        add(Found {
+                            description,
+                            is_waiting: false,
+                            init: init.and_then(super::usage::pid_of),
+                        });
                     }
-                    _ => {}
+                }
+                (Reply::Queued, Some(all)) => {
+                    let all: Vec<_> = blob::unpack(all).cannot("read the list of those that wait")?;
+                    all.into_iter().for_each(|one| drop(add(Found::waiting(one))));
+                }
+                _ => {}
+            }
+        }
+        for (route, _) in found.keys() {
+            missing
+                .get_mut(&route[..route.len() - 1])
+                .into_iter()
+                .for_each(|count| *count = count.saturating_sub(1));
+        }
+        Ok(missing.values().all(|&count| count == 0))
+    }
+
+    fn describe(&self, top: &str, patience: Duration) -> Result<Vec<Found>> {
+        // No init waits for us to read, so a large tree's answers can overflow the connection.
+        let ask = || -> Result<Vec<Found>> {
+            let mut found = HashMap::new();
+            for _ in 0..MAX_CALLS {
+                if self.gather(top, patience, &mut found)? {
+                    break;
                 }
             }
-            Ok(found)
+            // One that got its slot between two calls has answered as both.
+            let running = found.values().filter(|one| !one.is_waiting);
+            let running: HashSet<_> = running.map(|one| one.description.route.clone()).collect();
+            Ok(found
+                .into_values()
+                .filter(|one| !one.is_waiting || !running.contains(&one.description.route))
+                .collect())
         };
         match ask()? {
             // An init that is ending hangs up once, and is gone for the next call. One from before the

@@ -30,18 +30,27 @@ impl Service<'_> {
     fn answer_call(&mut self, call: Call, caller: Channel, side: Side, fds: Vec<OwnedFd>) {
         let children = &mut self.sandbox.children;
         match (call, side) {
-            (Call::Policy, Side::Inside) => drop(caller.send(&Reply::Policy, &[self.sandbox.policy.as_fd()])),
+            (Call::PolicyOf(route), _) if !route.is_empty() => {
+                children.pass_down(&route, Call::PolicyOf, &caller)
+            }
+            (Call::Policy | Call::PolicyOf(_), _) => {
+                drop(caller.send(&Reply::Policy, &[self.sandbox.policy.as_fd()]))
+            }
             (Call::Start(request), Side::Inside) => children.enqueue(request, caller, &self.sandbox.bounds),
             (Call::Refused(denial), Side::Inside) => {
                 self.logs.write(Entry::Denied(Denial { kind: Denied::Subagent, ..denial }));
             }
             (Call::Applied(applied), Side::Inside) => self.logs.write(Entry::Applied(applied)),
-            (Call::Describe(_), Side::Inside) => children.describe(&Route::new(), &caller),
-            (Call::Describe(route), Side::Above) => {
-                let pid = self.sandbox.parent.is_none().then_some(self.sandbox.config.runner);
+            (Call::Describe(route), _) => {
+                let is_above = matches!(side, Side::Above);
+                let route = if is_above { route } else { Route::new() };
+                let pid = (is_above && self.sandbox.parent.is_none()).then_some(self.sandbox.config.runner);
                 let own = Description { route: route.clone(), pid, ..self.sandbox.description.clone() };
-                let init = pidfd_open(getpid(), PidfdFlags::empty());
-                let _ = caller.send(&Reply::Sandbox(own), init.as_ref().ok().map(AsFd::as_fd).as_slice());
+                let init = pidfd_open(getpid(), PidfdFlags::empty()).ok().filter(|_| is_above);
+                // The whole tree's answers share this buffer. The kernel caps its size.
+                let _ = rustix::net::sockopt::set_socket_send_buffer_size(&caller, 1 << 20);
+                let _ = caller
+                    .send(&Reply::Sandbox(own, children.count()), init.as_ref().map(AsFd::as_fd).as_slice());
                 children.describe(&route, &caller);
             }
             (Call::Stop(route), _) if !route.is_empty() => {

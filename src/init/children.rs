@@ -59,12 +59,16 @@ impl Children {
         } else if self.waiting.len() >= room {
             error!("{room} sub-agents are waiting for a slot already").remedy("start fewer at once")
         } else {
-            if self.running.len() + self.waiting.len() >= bounds.max_concurrent as usize {
+            if self.count() >= bounds.max_concurrent as usize {
                 let _ = caller.send(&Reply::Queued, &[]);
             }
             return self.waiting.push_back((request, caller));
         };
         let _ = caller.send(&Reply::Failed(Route::new(), refusal), &[]);
+    }
+
+    pub fn count(&self) -> usize {
+        self.running.len() + self.waiting.len()
     }
 
     pub fn is_running(&self, pid: Pid) -> bool {
@@ -150,7 +154,9 @@ impl Children {
             waiting.push(Description { route: to(name), pid: None, ..description.clone() });
         }
         // In one message, because the connection has room for only a few hundred.
-        let _ = blob::pack(&waiting).and_then(|all| caller.send(&Reply::Queued, &[all.as_fd()]));
+        if !waiting.is_empty() {
+            let _ = blob::pack(&waiting).and_then(|all| caller.send(&Reply::Queued, &[all.as_fd()]));
+        }
     }
 
     /// Hands the caller's connection to the child that `route` starts with.

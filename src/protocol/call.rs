@@ -34,6 +34,8 @@ pub enum Call {
     Exec(Route),
     /// From inside, for the log: the work of this sub-agent has been applied, or that was undone.
     Applied(Applied),
+    /// The route leads from the one asked to the one whose [`Reply::Policy`] is wanted.
+    PolicyOf(Route),
 }
 
 /// What init must know of a sub-agent before there is a plan.
@@ -56,8 +58,8 @@ pub enum Reply {
     Queued,
     /// It has one. With a channel to its init, and the parent's policy as it is now.
     Admitted,
-    /// With a pidfd of its init.
-    Sandbox(Description),
+    /// With how many children it has, running or waiting, and for a caller above it a pidfd of its init.
+    Sandbox(Description, usize),
     /// The sandbox has done as asked. For a grant, with the access that it now has.
     Done(Route, Option<Access>),
     Failed(Route, Error),
