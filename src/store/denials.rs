@@ -15,6 +15,7 @@ use super::{Run, Store, open_directory};
 use crate::paths::RealPath;
 use crate::protocol::call::is_run_name;
 use crate::protocol::log::{Denial, Denied};
+use crate::text::show;
 
 pub const FILE: &str = "denials";
 /// How many targets are kept.
@@ -29,8 +30,8 @@ pub struct Recent {
     pub reason: String,
     /// How often, since the target came on the list.
     pub count: u64,
-    /// Of the last one, in seconds since the epoch.
-    pub time: u64,
+    /// Of the last one, in RFC 3339.
+    pub time: String,
 }
 
 /// The supervisor's side. A run that is denied nothing has no file.
@@ -50,7 +51,7 @@ impl RecentDenials {
         let (kind, target, reason) = (denial.kind, clip(&denial.target), clip(&denial.reason));
         let earlier = self.list.iter().position(|recent| recent.kind == kind && recent.target == target);
         let count = earlier.map_or(0, |index| self.list.remove(index).count) + 1;
-        let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
         self.list.insert(0, Recent { kind, target, reason, count, time });
         self.list.truncate(LATEST);
 
@@ -81,8 +82,11 @@ impl Store {
             serde_json::from_slice::<Vec<_>>(bytes.split(|&byte| byte == b'\n').next()?).ok()
         };
         // A read can overlap a write.
-        let mut list = std::iter::from_fn(read).take(2).find_map(parse).unwrap_or_default();
+        let mut list: Vec<Recent> = std::iter::from_fn(read).take(2).find_map(parse).unwrap_or_default();
         list.truncate(LATEST);
+        for text in list.iter_mut().flat_map(|it| [&mut it.target, &mut it.reason, &mut it.time]) {
+            *text = show(text).to_string();
+        }
         list
     }
 }

@@ -83,6 +83,7 @@ mod subcommands;
 mod syscalls;
 mod terminal;
 mod toolchains;
+mod top;
 mod undo;
 mod watch;
 mod workers;

@@ -1,7 +1,7 @@
 //! The table of sandboxes, and more about the one that is selected.
 
 use std::collections::HashMap;
-use std::time::{Instant, SystemTime};
+use std::time::Instant;
 
 use unicode_width::UnicodeWidthStr;
 
@@ -145,9 +145,14 @@ impl Tree {
 }
 
 fn denial(recent: &Recent) -> String {
-    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+    let since = humantime::parse_rfc3339(&recent.time).ok().and_then(|time| time.elapsed().ok());
     let times = if recent.count > 1 { format!("{}× ", recent.count) } else { String::new() };
-    format!("{:>3} {times}{} {}", age(now.saturating_sub(recent.time)), name_of(&recent.kind), recent.target)
+    format!(
+        "{:>3} {times}{} {}",
+        age(since.unwrap_or_default().as_secs()),
+        name_of(&recent.kind),
+        recent.target
+    )
 }
 
 fn processor_time(seconds: f64) -> String {

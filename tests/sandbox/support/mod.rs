@@ -7,6 +7,7 @@ mod outcome;
 mod remote;
 mod running;
 mod scratch;
+mod screen;
 mod shell;
 mod skips;
 mod suite;

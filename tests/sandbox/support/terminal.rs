@@ -87,6 +87,14 @@ impl Terminal {
         self.unread.contains(text)
     }
 
+    /// Consumes all output so far, for an emulator.
+    pub fn take_output(&mut self) -> Vec<u8> {
+        let mut output = std::mem::take(&mut self.unread).into_bytes();
+        // It fails once nothing is left.
+        let _ = self.leader.read_to_end(&mut output);
+        output
+    }
+
     pub fn resize(&self, rows: u16, columns: u16) {
         let size = Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 };
         tcsetwinsize(&self.leader, size).unwrap();
