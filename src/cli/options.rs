@@ -12,6 +12,7 @@ use super::grants::Grants;
 use super::inline_policy;
 use crate::error::{Cannot, Result, error};
 use crate::policy::egress::Published;
+use crate::policy::filter::{RefGlob, RequestRule};
 use crate::policy::host::{Rule, Target};
 use crate::policy::limits::{Cpus, Size, Timeout};
 use crate::policy::places::Places;
@@ -79,6 +80,15 @@ pub struct Options {
     /// Add a host's login from ~/.netrc to requests, unseen by the command; implies --net proxy
     #[arg(long, value_name = "HOST[:PORT]")]
     credential: Vec<Target>,
+    /// Allow a host for these requests alone, as in 'GET,HEAD example.org/docs/**'; implies --net proxy
+    #[arg(long, value_name = "RULE")]
+    allow_request: Vec<RequestRule>,
+    /// Let a git push create or update only these refs, even by force, and delete none; implies --net proxy
+    #[arg(long, value_name = "REF-GLOB")]
+    allow_push: Vec<RefGlob>,
+    /// Close the package registries that the built-in profiles allow; implies --net proxy
+    #[arg(long)]
+    no_registries: bool,
     /// Offer a port of the sandbox on the host's loopback
     #[arg(long, value_name = "[HOSTPORT:]PORT")]
     publish: Vec<Published>,
@@ -248,6 +258,9 @@ impl Options {
         profile.network.mode = self.net;
         profile.network.allow = self.allow_host;
         profile.network.deny = self.deny_host;
+        profile.network.allow_requests = self.allow_request;
+        profile.network.allow_push = self.allow_push;
+        profile.network.registries = self.no_registries.then_some(false);
         profile.network.publish = self.publish.into_iter().map(Publish).collect();
         profile.network.host_ports = self.host_port;
         profile.credentials = self.credential.into_iter().map(Into::into).collect();

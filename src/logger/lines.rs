@@ -208,6 +208,9 @@ pub fn outline(policy: &Policy) -> Value {
     if policy.authority.network.value == crate::policy::Network::Proxy {
         network["allow"] = json!(texts(&egress.allow));
         network["deny"] = json!(texts(&egress.deny));
+        let filters = egress.all_filters();
+        network["allow_requests"] = json!(texts(&filters.requests));
+        network["allow_push"] = json!(texts(&filters.push));
         network["credentials"] =
             egress.credentials.iter().map(|credential| credential.value.target.to_string()).collect();
     }

@@ -10,7 +10,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Sourced;
+use super::filter::Filter;
 use super::host::{Host, Rule, Target, special_kind};
+use super::limits::Timeout;
 use crate::paths::RealPath;
 use crate::text::{quote, show};
 
@@ -43,6 +45,8 @@ pub struct Egress {
     pub credentials: Vec<Sourced<Credential>>,
     /// The machines whose logins the substitute for `.netrc` shows. `*` is its default entry.
     pub netrc_hosts: Vec<Sourced<String>>,
+    /// The request and push rules of the ceiling and of each sandbox, from the outermost to this one.
+    pub filters: Vec<Filter>,
 }
 
 /// Why a connection was not made.
@@ -159,6 +163,8 @@ pub struct Credential {
     /// The variables that hold the placeholder inside.
     pub placeholders: Vec<String>,
     pub plain_http: bool,
+    /// How long what its command prints stays valid.
+    pub lifetime: Option<Timeout>,
     /// The parent's proxy adds the secret. This run's proxy only forwards the requests to it.
     pub is_parents: bool,
 }
@@ -195,6 +201,8 @@ pub struct CredentialTable {
     pub file: Option<super::profile::Text>,
     /// Takes the first line that this command prints. It runs outside the sandbox.
     pub command: Option<Vec<super::profile::Text>>,
+    /// How long the command's token lasts, as in "55m". After that, or a 401, the command runs again.
+    pub lifetime: Option<Timeout>,
     /// Sends the secret as this user's password, and not as a Bearer token.
     pub username: Option<String>,
     /// Sends the bare secret in this header.
@@ -214,6 +222,7 @@ impl From<Target> for CredentialTable {
             env: None,
             file: None,
             command: None,
+            lifetime: None,
             username: None,
             header: None,
             placeholder: None,

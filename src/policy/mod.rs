@@ -10,6 +10,7 @@ pub mod egress;
 pub mod environment;
 pub mod excess;
 pub mod expand;
+pub mod filter;
 mod gap;
 pub mod git;
 pub mod git_guards;

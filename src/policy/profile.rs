@@ -9,6 +9,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::egress::{CredentialTable, Published};
+use super::filter::{RefGlob, RequestRule};
 use super::host::Rule;
 use super::limits::{Cpus, Size, Timeout};
 use super::{Access, Gap, Inherit, Isolation, Network, SharedSlots, Source, Sourced};
@@ -162,6 +163,12 @@ pub struct NetworkTable {
     pub allow: Vec<Rule>,
     /// Hosts that it never leads to.
     pub deny: Vec<Rule>,
+    /// "METHOD[,METHOD] HOST[:PORT]/PATH-GLOB". Allows the host, for these requests alone.
+    pub allow_requests: Vec<RequestRule>,
+    /// The only refs that a git push may create or update, as in "refs/heads/agent/*". None may be deleted.
+    pub allow_push: Vec<RefGlob>,
+    /// False closes the package registries that the built-in profiles allow.
+    pub registries: Option<bool>,
     /// Ports inside to offer on the host's loopback: PORT, or "HOSTPORT:PORT".
     pub publish: Vec<Publish>,
     /// Ports of the host's loopback to offer inside.
@@ -272,6 +279,8 @@ lists! {
     HomeNetrcHosts "home.netrc_hosts" home.netrc_hosts;
     NetworkAllow "network.allow" network.allow;
     NetworkDeny "network.deny" network.deny;
+    NetworkAllowRequests "network.allow_requests" network.allow_requests;
+    NetworkAllowPush "network.allow_push" network.allow_push;
     NetworkPublish "network.publish" network.publish;
     NetworkHostPorts "network.host_ports" network.host_ports;
     Credentials "credentials" credentials;

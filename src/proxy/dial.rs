@@ -104,7 +104,7 @@ pub async fn in_time<T>(
     timeout(CONNECT_TIMEOUT, step).await.unwrap_or_else(|_| Err(late()))
 }
 
-async fn resolve(target: &Target) -> Result<Vec<SocketAddr>, Failure> {
+pub async fn resolve(target: &Target) -> Result<Vec<SocketAddr>, Failure> {
     match &target.host {
         Host::Address(address) => Ok(vec![(*address, target.port).into()]),
         host if host.is_loopback() => Ok(LOOPBACK.map(|address| (address, target.port).into()).into()),
@@ -199,7 +199,10 @@ impl Proxy {
         drop(lists);
         match refusal {
             Some(refusal) if addresses.is_empty() => Err(self.refuse_for(refusal, restrictions).await),
-            _ => connect(target, &addresses).await,
+            _ => {
+                self.refuse_alias(target, &addresses, restrictions).await?;
+                connect(target, &addresses).await
+            }
         }
     }
 
@@ -210,7 +213,10 @@ impl Proxy {
         self.upstream.hop(
             target,
             scheme,
-            &restrictions.clone().and(&egress, is_parents, self.name.as_deref()),
+            &restrictions
+                .clone()
+                .and(&egress, is_parents, self.name.as_deref())
+                .avoiding(&egress.hosts_to_avoid(target)),
         )
     }
 

@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 
+use http_body_util::Either;
 use hyper::body::Incoming;
 use hyper::client::conn::http1::SendRequest;
 use hyper::header::{CONNECTION, HOST, HeaderMap, HeaderValue, PROXY_AUTHORIZATION, UPGRADE};
@@ -9,9 +10,11 @@ use hyper::{Method, Request, Response, StatusCode, Uri, Version};
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
 
+use super::body::Outgoing;
 use super::dial::{Hop, bad_gateway, in_time};
-use super::limits::Paced;
 use super::restrictions::{self, Restrictions};
+use super::secret::LoadedCredential;
+use super::serve::Answer;
 use super::{Failure, Proxy};
 use crate::policy::egress::Refusal;
 use crate::policy::host::Target;
@@ -35,7 +38,7 @@ struct Destination {
 
 struct ServerConnection {
     destination: Destination,
-    sender: SendRequest<Paced>,
+    sender: SendRequest<Outgoing>,
     /// The next proxy, if it is sent the requests themselves. None for a direct connection or a tunnel.
     hop: Option<Hop>,
     /// Nothing on it leaves this machine.
@@ -62,17 +65,64 @@ impl<'a> Forwarder<'a> {
     /// knows whether it may try again.
     pub async fn forward(
         &self,
-        mut request: Request<Incoming>,
+        request: Request<Incoming>,
         restrictions: &Restrictions,
-    ) -> Result<Option<Response<Incoming>>, Failure> {
+    ) -> Result<Option<Answer>, Failure> {
         let destination = self.destination(&request, restrictions)?;
-        let target = &destination.target;
-        self.proxy.admit(target).await?;
-        let credential = self.proxy.credential_for(target, restrictions);
+        self.proxy.admit(&destination.target).await?;
+        let mut request = request.map(Outgoing::from);
+        strip_hop_headers(request.headers_mut());
+        if let Some(answer) = self.proxy.inspect(&destination.target, &mut request).await? {
+            return Ok(Some(answer));
+        }
+        let answer = match self.proxy.credential_for(&destination.target, restrictions) {
+            Some(credential) if credential.is_renewable => {
+                Box::pin(self.send_renewing(request, &destination, credential)).await?
+            }
+            credential => {
+                self.send(request, &destination, credential.map(|it| (it, it.token.value()))).await?
+            }
+        };
+        Ok(answer.map(|answer| answer.map(|body| Either::Left(body.into()))))
+    }
+
+    /// After a 401 the token is renewed. A request whose body has streamed cannot be sent again, so its
+    /// client gets the 401, and the new token when it tries again.
+    async fn send_renewing(
+        &self,
+        request: Request<Outgoing>,
+        destination: &Destination,
+        credential: &'static LoadedCredential,
+    ) -> Result<Option<Response<Incoming>>, Failure> {
+        let (head, mut body) = request.into_parts();
+        let copy = body.copy().await.map_err(bad_request)?;
+        let copy = copy.map(|body| Request::from_parts(head.clone(), body));
+        self.proxy.renew_if_expired(credential).await;
+        let used = credential.token.value();
+        let answer =
+            self.send(Request::from_parts(head, body), destination, Some((credential, used.clone()))).await?;
+        if answer.as_ref().is_some_and(|answer| answer.status() == StatusCode::UNAUTHORIZED)
+            && self.proxy.renew_rejected(credential, &used).await
+            && let Some(copy) = copy
+        {
+            // The first answer's body is unread, so its connection is of no more use.
+            drop((answer, self.server.take()));
+            return self.send(copy, destination, Some((credential, credential.token.value()))).await;
+        }
+        Ok(answer)
+    }
+
+    async fn send(
+        &self,
+        mut request: Request<Outgoing>,
+        destination: &Destination,
+        credential: Option<(&LoadedCredential, HeaderValue)>,
+    ) -> Result<Option<Response<Incoming>>, Failure> {
+        let Destination { target, restrictions, .. } = destination;
         if credential.is_some() && request.method() == Method::TRACE {
             return Err(self.refuse(target, "TRACE would echo the credential").await);
         }
-        let mut kept = self.server.take().filter(|server| server.destination == destination);
+        let mut kept = self.server.take().filter(|server| server.destination == *destination);
         if let Some(server) = &mut kept
             && server.sender.ready().await.is_err()
         {
@@ -81,7 +131,7 @@ impl<'a> Forwarder<'a> {
         let is_reused = kept.is_some();
         let mut server = match kept {
             Some(server) => server,
-            None => Box::pin(in_time(target, self.connect(&destination))).await?,
+            None => Box::pin(in_time(target, self.connect(destination))).await?,
         };
 
         // A proxy that answers by itself may quote the request, with our login in it.
@@ -89,18 +139,19 @@ impl<'a> Forwarder<'a> {
         if has_login && request.method() == Method::TRACE {
             return Err(self.refuse(target, "TRACE would echo the login for the next proxy").await);
         }
-        rewrite(&mut request, &destination, server.hop.as_ref())?;
-        if let Some(credential) = credential {
+        rewrite(&mut request, destination, server.hop.as_ref())?;
+        if let Some((credential, token)) = &credential {
             if !(destination.is_tls || server.is_local || credential.plain_http) {
                 return Err(self
                     .refuse(target, "its credential is not sent without TLS, unless it has plain_http = true")
                     .await);
             }
-            request.headers_mut().insert(credential.name.clone(), credential.value.clone());
+            request.headers_mut().insert(credential.name.clone(), token.clone());
         }
         let pending =
             credential.map(|_| self.proxy.begin_use(target, &request, restrictions.sub_agent.clone()));
-        let answer = server.sender.send_request(request.map(Paced::from)).await;
+        let asks_to_upgrade = request.headers().contains_key(UPGRADE);
+        let answer = server.sender.send_request(request).await;
         if let Some(pending) = pending {
             pending.finish(answer.as_ref().ok().map(Response::status)).await;
         }
@@ -115,6 +166,9 @@ impl<'a> Forwarder<'a> {
             let failure = Failure::from_parent(answer).await;
             let failure = failure.unwrap_or_else(|| bad_gateway(target, "the parent's proxy hung up"));
             return Err(self.proxy.file(failure, restrictions).await);
+        }
+        if answer.status() == StatusCode::SWITCHING_PROTOCOLS && !asks_to_upgrade {
+            return Err(bad_gateway(target, "it switched to another protocol unasked"));
         }
         if answer.status() == StatusCode::PROXY_AUTHENTICATION_REQUIRED && server.hop.is_some() {
             return Err(bad_gateway(target, format_args!("the next proxy answered {}", answer.status())));
@@ -191,7 +245,7 @@ impl<'a> Forwarder<'a> {
     async fn start(
         &self,
         stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    ) -> hyper::Result<SendRequest<Paced>> {
+    ) -> hyper::Result<SendRequest<Outgoing>> {
         let mut builder = hyper::client::conn::http1::Builder::new();
         let handshake = builder
             .max_buf_size(MAX_BUFFER)
@@ -204,7 +258,7 @@ impl<'a> Forwarder<'a> {
 }
 
 fn rewrite(
-    request: &mut Request<Incoming>,
+    request: &mut Request<Outgoing>,
     destination: &Destination,
     hop: Option<&Hop>,
 ) -> Result<(), Failure> {
@@ -219,7 +273,6 @@ fn rewrite(
     *request.uri_mut() = uri.path_and_query(path).build().map_err(bad_request)?;
     *request.version_mut() = Version::HTTP_11;
     let headers = request.headers_mut();
-    strip_hop_headers(headers);
     headers.entry(HOST).or_insert(HeaderValue::try_from(authority).map_err(bad_request)?);
     headers.extend(hop.map(|hop| hop.headers.clone()).unwrap_or_default());
     Ok(())

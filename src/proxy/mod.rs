@@ -5,17 +5,23 @@
 //! before it reads anything from the sandbox.
 
 mod audit;
+mod body;
 pub mod client;
 mod confine;
 mod dial;
 mod forward;
+mod inspect;
 mod limits;
+mod overrides;
 mod ports;
 pub mod process;
+mod push;
 mod relay;
+mod renewal;
+pub mod renewer;
 mod restrictions;
 mod rules;
-mod secret;
+pub mod secret;
 mod serve;
 mod socks;
 mod tls;
@@ -35,7 +41,9 @@ use tokio::task::spawn_local;
 pub use self::audit::CredentialUse;
 use self::audit::Unanswered;
 use self::dial::Upstream;
+pub use self::inspect::RequestRefusal;
 use self::limits::ConnectionLimit;
+use self::renewal::Renewals;
 use self::rules::Rules;
 use self::secret::LoadedCredential;
 use self::tls::Trust;
@@ -98,6 +106,9 @@ pub enum Report {
     /// An allowed host could not be reached.
     Failed(String),
     CredentialUsed(CredentialUse),
+    RequestRefused(RequestRefusal),
+    /// A warning: a credential's command gave no new token.
+    NotRenewed(String),
     /// A rule to file as this sandbox's request.
     Needed(Rule),
     /// The last [`Order::Change`] is in force.
@@ -117,6 +128,7 @@ pub struct Proxy {
     upstream: Upstream,
     name: Option<String>,
     credentials: Vec<LoadedCredential>,
+    renewals: Renewals,
     unanswered: Unanswered,
     trust: Trust,
     /// Each listener outside, with the port inside that it leads to.
@@ -129,7 +141,7 @@ pub struct Proxy {
 impl Proxy {
     /// Does all that can fail before the command starts: reads the secrets, and takes the ports.
     /// `chained_as` is our sandbox's name, if its parent has a proxy too.
-    pub fn prepare(policy: &Policy, chained_as: Option<&str>) -> Result<Self> {
+    pub fn prepare(policy: &Policy, chained_as: Option<&str>, renewer: Option<Channel>) -> Result<Self> {
         let is_on = policy.authority.network.value == Network::Proxy;
         let mut trust = if is_on { Trust::open() } else { Trust::default() };
         let own = policy
@@ -138,9 +150,11 @@ impl Proxy {
             .credentials
             .iter()
             .filter(|credential| is_on && !credential.value.is_parents);
-        let credentials = own
-            .map(|credential| LoadedCredential::read(credential, policy, &mut trust))
-            .collect::<Result<_>>()?;
+        let credentials =
+            own.map(|credential| LoadedCredential::read(credential, policy)).collect::<Result<_>>()?;
+        for host in policy.authority.egress.intercepted_hosts().filter(|_| is_on) {
+            trust.impersonate(host)?;
+        }
         trust.forget_key();
         // A connection takes two descriptors.
         let descriptors = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
@@ -157,6 +171,7 @@ impl Proxy {
             },
             name: chained_as.map(str::to_owned),
             credentials,
+            renewals: Renewals::new(renewer),
             unanswered: Unanswered::default(),
             trust,
             published: ports::take(&policy.authority.egress.publish)?,
@@ -188,6 +203,7 @@ impl Proxy {
         let published = std::mem::take(&mut self.published);
         let proxy: &'static Self = Box::leak(Box::new(self));
         block_on(async {
+            proxy.renewals.open().await?;
             let inside: &_ = Box::leak(Box::new(tokio::sync::Mutex::new(AsyncChannel::new(spawner)?)));
             for (listener, port) in published {
                 proxy.accept(listener, false, move |client| ports::forward_inward(client, inside, port))?;

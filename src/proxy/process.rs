@@ -19,15 +19,21 @@ pub fn brings_certificates(policy: &Policy) -> bool {
     let is_set = |name: &&str| std::env::var_os(name).is_some_and(|value| !value.is_empty());
     policy.authority.network.value == Network::Proxy
         && (!policy.authority.egress.credentials.is_empty()
+            || policy.authority.egress.intercepted_hosts().next().is_some()
             || CERTIFICATE_VARIABLES.iter().chain(&["SSL_CERT_DIR"]).any(is_set)
             || std::path::Path::new(INSIDE_CERTIFICATES).exists())
 }
 
 /// Tells the supervisor whether it is ready, with the certificates as a blob, and waits for its sockets.
-pub fn main(policy: &Policy, chained_as: Option<&str>, supervisor: Channel) -> Option<()> {
+pub fn main(
+    policy: &Policy,
+    chained_as: Option<&str>,
+    supervisor: Channel,
+    renewer: Option<Channel>,
+) -> Option<()> {
     let prepare = || {
         set_dumpable_behavior(DumpableBehavior::NotDumpable).cannot("hide the proxy's memory")?;
-        let proxy = Proxy::prepare(policy, chained_as)?;
+        let proxy = Proxy::prepare(policy, chained_as, renewer)?;
         let certificates = brings_certificates(policy).then(|| blob::pack(&proxy.certificates(policy)));
         // Ctrl-C is for the command, which may need the network to end in good order.
         signal::block_only(signal::Set::ALL);

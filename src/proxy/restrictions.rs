@@ -13,6 +13,9 @@ const NO_CREDENTIAL: HeaderName = HeaderName::from_static("sandbox-run-no-creden
 /// One sandbox's rules that name an address: those that allow, `;`, and those that deny.
 const ADDRESSES: HeaderName = HeaderName::from_static("sandbox-run-addresses");
 
+/// The hosts for which a sandbox has request or push rules that this connection is not checked by.
+const AVOID: HeaderName = HeaderName::from_static("sandbox-run-avoid");
+
 /// For the log alone: the names of the sub-agents that a request has come through, outermost first. A
 /// sandbox can send any, so it is only as true as the sandbox that gave it.
 const SUB_AGENT: HeaderName = HeaderName::from_static("sandbox-run-sub-agent");
@@ -20,7 +23,7 @@ const SUB_AGENT: HeaderName = HeaderName::from_static("sandbox-run-sub-agent");
 /// In a refusal: the rule that would allow the request, for the sub-agent's own proxy to ask for.
 pub const NEED: HeaderName = HeaderName::from_static("sandbox-run-need");
 
-pub const HEADERS: [HeaderName; 4] = [NO_CREDENTIAL, ADDRESSES, SUB_AGENT, NEED];
+pub const HEADERS: [HeaderName; 5] = [NO_CREDENTIAL, ADDRESSES, AVOID, SUB_AGENT, NEED];
 
 pub fn need_in(headers: &HeaderMap) -> Option<Rule> {
     headers.get(NEED)?.to_str().ok()?.parse().ok()
@@ -30,6 +33,7 @@ pub fn need_in(headers: &HeaderMap) -> Option<Rule> {
 pub struct Restrictions {
     pub without_credential: bool,
     addresses: Vec<HeaderValue>,
+    avoid: Vec<HeaderValue>,
     pub sub_agent: Option<String>,
 }
 
@@ -42,6 +46,7 @@ impl Restrictions {
         Self {
             without_credential: headers.contains_key(NO_CREDENTIAL),
             addresses: headers.get_all(ADDRESSES).iter().cloned().collect(),
+            avoid: headers.get_all(AVOID).iter().cloned().collect(),
             sub_agent: headers
                 .get(SUB_AGENT)
                 .and_then(|route| route.to_str().ok())
@@ -66,12 +71,24 @@ impl Restrictions {
         self
     }
 
+    pub fn avoiding(mut self, hosts: &[Rule]) -> Self {
+        let list = hosts.iter().map(Rule::to_string).collect::<Vec<_>>().join(" ");
+        self.avoid.extend((!hosts.is_empty()).then(|| list.try_into().expect("a rule is printable ASCII")));
+        self
+    }
+
+    pub fn hosts_to_avoid(&self) -> impl Iterator<Item = Rule> {
+        let lists = self.avoid.iter().filter_map(|hosts| hosts.to_str().ok());
+        lists.flat_map(|hosts| hosts.split(' ')).filter_map(|host| host.parse().ok())
+    }
+
     pub fn headers(&self) -> HeaderMap {
         let no_credential = self.without_credential.then_some((NO_CREDENTIAL, HeaderValue::from_static("1")));
         let sub_agent = self.sub_agent.as_ref().and_then(|route| Some((SUB_AGENT, route.parse().ok()?)));
         self.addresses
             .iter()
             .map(|rules| (ADDRESSES, rules.clone()))
+            .chain(self.avoid.iter().map(|hosts| (AVOID, hosts.clone())))
             .chain(no_credential)
             .chain(sub_agent)
             .collect()

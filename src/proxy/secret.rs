@@ -1,13 +1,14 @@
 //! Reading a credential's secret, and making its header. No message here quotes one.
 
-use std::ffi::OsString;
-use std::process::{Command, Stdio};
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use hyper::header::{AUTHORIZATION, HeaderName, HeaderValue};
-use tokio_rustls::TlsAcceptor;
 
-use super::tls::Trust;
+use super::renewal::Token;
 use crate::error::{Cannot, Result, error};
 use crate::file;
 use crate::policy::egress::{Credential, Secret};
@@ -22,27 +23,38 @@ const MAX_BYTES: u64 = 1 << 20;
 pub struct LoadedCredential {
     pub target: Target,
     pub name: HeaderName,
-    pub value: HeaderValue,
+    pub token: Token,
     pub plain_http: bool,
-    /// Has a certificate for the host.
-    pub acceptor: TlsAcceptor,
+    /// It is from a command, which can give another.
+    pub is_renewable: bool,
+    pub lifetime: Option<Duration>,
 }
 
 impl LoadedCredential {
     pub fn read(
         Sourced { value: credential, source }: &Sourced<Credential>,
         policy: &Policy,
-        trust: &mut Trust,
     ) -> Result<Self> {
         let target = credential.target.clone();
-        let (name, value) = header(credential, policy)
+        let (name, value) = header(credential, &command_search_path(policy), whole_output)
             .map_err(|why| error!("the credential for {target} ({source}): {why}"))?;
-        let acceptor = trust.impersonate(&target.host)?;
-        Ok(Self { target, name, value, plain_http: credential.plain_http, acceptor })
+        Ok(Self {
+            target,
+            name,
+            token: Token::new(value),
+            plain_http: credential.plain_http,
+            is_renewable: matches!(credential.secret, Secret::Command(_)),
+            lifetime: credential.lifetime.map(|lifetime| lifetime.0),
+        })
     }
 }
 
-fn header(credential: &Credential, policy: &Policy) -> Result<(HeaderName, HeaderValue)> {
+/// A command is looked up in `search`, and `read` gets its output.
+pub(super) fn header(
+    credential: &Credential,
+    search: &OsStr,
+    read: impl FnOnce(&mut Child) -> io::Result<Vec<u8>>,
+) -> Result<(HeaderName, HeaderValue)> {
     let from = &credential.secret;
     let mut user = credential.username.clone().map(String::into_bytes);
     let secret = match from {
@@ -60,7 +72,9 @@ fn header(credential: &Credential, policy: &Policy) -> Result<(HeaderName, Heade
             first_line(std::env::var_os(name).ok_or_else(|| error!("{from} is not set"))?.as_encoded_bytes())
         }
         Secret::File(path) => first_line(&file::read(path, MAX_BYTES).cannot(format_args!("read {path}"))?),
-        Secret::Command(argv) => first_line(&output_of(argv, policy).cannot(format_args!("run {from}"))?),
+        Secret::Command(argv) => {
+            first_line(&output_of(argv, search, read).cannot(format_args!("run {from}"))?)
+        }
     };
     // In .netrc a token may stand as the login, with no password.
     let has_token = matches!(from, Secret::Netrc(_)) && user.as_ref().is_some_and(|user| !user.is_empty());
@@ -88,29 +102,39 @@ fn first_line(text: &[u8]) -> Vec<u8> {
     text.split(|byte| b"\r\n".contains(byte)).next().unwrap_or_default().to_vec()
 }
 
-/// It may ask for a passphrase at the terminal, so there is no timeout.
-fn output_of(argv: &[OsString], policy: &Policy) -> std::io::Result<Vec<u8>> {
-    // An earlier run may have put a program in any directory that the sandbox can write. So those are taken
-    // off PATH, and the working directory is `/`.
-    let is_safe = |directory: &std::path::PathBuf| {
-        directory.is_absolute()
-            && directory
-                .canonicalize()
-                .is_ok_and(|real| policy.verdict(&real).access() != Some(Access::Write))
-    };
+/// The `PATH` of a credential's command. The sandbox can put a program in any directory that it can write,
+/// so those are left out. It may also be able to change a link, so the others are given by their real paths.
+pub fn command_search_path(policy: &Policy) -> OsString {
     let search = std::env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into());
-    let search = std::env::join_paths(std::env::split_paths(&search).filter(is_safe))
-        .map_err(std::io::Error::other)?;
+    let real = std::env::split_paths(&search)
+        .filter(|directory| directory.is_absolute())
+        .filter_map(|directory| directory.canonicalize().ok())
+        .filter(|real| !real.as_os_str().as_encoded_bytes().contains(&b':'));
+    let safe = real.filter(|real| policy.verdict(real).access() != Some(Access::Write));
+    std::env::join_paths(safe).expect("none holds a colon")
+}
+
+/// At launch the command may ask for a passphrase at the terminal, so there is no timeout.
+fn whole_output(child: &mut Child) -> io::Result<Vec<u8>> {
+    file::read_from(child.stdout.take().expect("it is piped"), 0, MAX_BYTES)
+}
+
+fn output_of(
+    argv: &[OsString],
+    search: &OsStr,
+    read: impl FnOnce(&mut Child) -> io::Result<Vec<u8>>,
+) -> io::Result<Vec<u8>> {
     let mut child = Command::new(&argv[0])
         .args(&argv[1..])
         .env("PATH", search)
+        // The sandbox may have written anything into the working directory.
         .current_dir("/")
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
         .spawn()?;
-    let output = file::read_from(child.stdout.take().expect("it is piped"), 0, MAX_BYTES);
+    let output = read(&mut child);
     match child.wait()? {
         status if status.success() || output.is_err() => output,
-        status => Err(std::io::Error::other(format!("it ended with {status}"))),
+        status => Err(io::Error::other(format!("it ended with {status}"))),
     }
 }

@@ -29,8 +29,8 @@ pub type Answer = Response<Either<Paced, Full<Bytes>>>;
 enum AfterHttp {
     /// With the bytes that were already read from the server.
     Tunnel(TcpStream, Bytes),
-    /// A tunnel that ends here, so that a credential can be added.
-    Intercept(&'static LoadedCredential, Restrictions),
+    /// A tunnel that ends here, so that its requests can be checked, or given a credential.
+    Intercept(Target, Restrictions),
     /// Another protocol, such as WebSocket.
     Upgrade(OnUpgrade),
     /// A response was cut short. A plain close could make the client take it for complete.
@@ -53,8 +53,8 @@ impl Proxy {
                     relay::join(client, server, relay::Unsent::new()).await;
                 }
             }
-            Some((AfterHttp::Intercept(credential, restrictions), early)) => {
-                Box::pin(self.intercept(client, early, credential, &restrictions)).await
+            Some((AfterHttp::Intercept(target, restrictions), early)) => {
+                Box::pin(self.intercept(client, early, &target, &restrictions)).await
             }
             Some((AfterHttp::Upgrade(server), early)) => join_upgraded(client, early, server).await,
             Some((AfterHttp::Reset, _)) => relay::reset_on_close(&client),
@@ -75,17 +75,17 @@ impl Proxy {
         restrictions: &Restrictions,
     ) -> Result<AfterHttp, Failure> {
         self.admit(target).await?;
-        match self.credential_for(target, restrictions) {
-            Some(credential) => Ok(AfterHttp::Intercept(credential, restrictions.clone())),
-            None => match self.reach(target, restrictions).await {
-                Ok((server, greeting)) => Ok(AfterHttp::Tunnel(server, greeting)),
-                // Few clients show why a tunnel failed.
-                Err(failure) if failure.status != StatusCode::FORBIDDEN => {
-                    self.report(&Report::Failed(failure.reason.clone())).await;
-                    Err(failure)
-                }
-                Err(failure) => Err(failure),
-            },
+        if self.must_inspect(target).await? || self.credential_for(target, restrictions).is_some() {
+            return Ok(AfterHttp::Intercept(target.clone(), restrictions.clone()));
+        }
+        match self.reach(target, restrictions).await {
+            Ok((server, greeting)) => Ok(AfterHttp::Tunnel(server, greeting)),
+            // Few clients show why a tunnel failed.
+            Err(failure) if failure.status != StatusCode::FORBIDDEN => {
+                self.report(&Report::Failed(failure.reason.clone())).await;
+                Err(failure)
+            }
+            Err(failure) => Err(failure),
         }
     }
 
@@ -103,7 +103,7 @@ impl Proxy {
         &'static self,
         mut client: TcpStream,
         early: Bytes,
-        credential: &'static LoadedCredential,
+        target: &Target,
         restrictions: &Restrictions,
     ) {
         let first = if early.is_empty() { first_byte(&client).await } else { Some(early[0]) };
@@ -111,19 +111,14 @@ impl Proxy {
         let client = tokio::io::join(Cursor::new(early).chain(reader), writer);
         match first {
             Some(TLS_HANDSHAKE) => {
-                if let Ok(Ok(client)) = timeout(CLIENT_TIMEOUT, credential.acceptor.accept(client)).await {
-                    self.serve_tunnel(
-                        client,
-                        Tunnel { target: &credential.target, restrictions, is_tls: true },
-                    )
-                    .await;
+                if let Some(acceptor) = self.trust.acceptor(&target.host)
+                    && let Ok(Ok(client)) = timeout(CLIENT_TIMEOUT, acceptor.accept(client)).await
+                {
+                    self.serve_tunnel(client, Tunnel { target, restrictions, is_tls: true }).await;
                 }
             }
             // Node's fetch asks for a tunnel even for plain HTTP.
-            Some(_) => {
-                self.serve_tunnel(client, Tunnel { target: &credential.target, restrictions, is_tls: false })
-                    .await
-            }
+            Some(_) => self.serve_tunnel(client, Tunnel { target, restrictions, is_tls: false }).await,
             None => {}
         }
     }
@@ -162,7 +157,7 @@ impl Proxy {
             if answer.status() == StatusCode::SWITCHING_PROTOCOLS {
                 next.set(Some(AfterHttp::Upgrade(hyper::upgrade::on(&mut answer))));
             }
-            Ok(Some(answer.map(|body| Either::Left(body.into()))))
+            Ok(Some(answer))
         };
         let service = hyper::service::service_fn(|request| {
             Box::pin(async {
@@ -182,6 +177,13 @@ impl Proxy {
             .serve_connection(TokioIo::new(self.connections.limit_reads(&mut *client)), service);
         let served = std::future::poll_fn(|context| connection.poll_without_shutdown(context)).await;
         let early = connection.into_parts().read_buf;
+        if let (Err(cause), Some(Tunnel { target, .. })) = (&served, tunnel)
+            && cause.is_parse()
+            && !cause.is_parse_too_large()
+            && self.rules().inspects(target)
+        {
+            self.refuse_other_protocol(target).await;
+        }
         match (served, next.take()) {
             (Ok(()), Some(next)) => return Some((next, early)),
             // An idle connection just closes, or the client would take this for its next answer.

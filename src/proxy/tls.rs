@@ -1,7 +1,7 @@
 //! TLS: the root certificates that servers are verified against, and the run's own certificate authority.
 
 use std::cell::OnceCell;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io;
 use std::path::PathBuf;
@@ -43,6 +43,8 @@ type Failure = Box<dyn std::error::Error>;
 pub struct Trust {
     issuer: Option<Issuer<'static, KeyPair>>,
     authority: Option<CertificateDer<'static>>,
+    /// Each has a certificate of that authority for its host.
+    acceptors: BTreeMap<Host, TlsAcceptor>,
     /// The host's store. It is parsed at first use, because a run that only tunnels never needs it.
     bundle: Option<File>,
     /// The roots from all other sources.
@@ -108,8 +110,17 @@ impl Trust {
         pem
     }
 
-    pub fn impersonate(&mut self, host: &Host) -> Result<TlsAcceptor> {
-        self.issue(host).map_err(|cause| error!("cannot make a certificate for {host}: {cause}"))
+    pub fn impersonate(&mut self, host: &Host) -> Result<()> {
+        if !self.acceptors.contains_key(host) {
+            let issued = self.issue(host);
+            let acceptor = issued.map_err(|cause| error!("cannot make a certificate for {host}: {cause}"))?;
+            self.acceptors.insert(host.clone(), acceptor);
+        }
+        Ok(())
+    }
+
+    pub fn acceptor(&self, host: &Host) -> Option<&TlsAcceptor> {
+        self.acceptors.get(host)
     }
 
     fn issue(&mut self, host: &Host) -> Result<TlsAcceptor, Failure> {

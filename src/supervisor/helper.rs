@@ -21,6 +21,10 @@ impl Helper {
 
         sys::process::fork(CloneFlags::empty(), kept, child).map(Self)
     }
+
+    pub fn pid(&self) -> Pid {
+        self.0
+    }
 }
 
 impl Drop for Helper {

@@ -24,6 +24,7 @@ pub mod parent;
 pub mod patience;
 mod proxy;
 mod relay;
+mod renewer;
 pub mod report;
 mod reporter;
 mod run;

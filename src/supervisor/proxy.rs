@@ -6,6 +6,7 @@
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use super::helper::Helper;
+use super::renewer::Renewer;
 use crate::error::{Cannot, Result, error};
 use crate::policy::Policy;
 use crate::protocol::blob;
@@ -15,6 +16,7 @@ pub struct Proxy {
     /// Each `proxy::Report` comes on it.
     pub channel: Channel,
     _process: Helper,
+    _renewer: Option<Renewer>,
 }
 
 impl Proxy {
@@ -22,9 +24,15 @@ impl Proxy {
     /// if that is not just the system's store. `chained_as` is the name of a sub-agent whose parent's
     /// proxy is its only way out.
     pub fn start(policy: &Policy, chained_as: Option<&str>) -> Result<(Self, Option<Vec<u8>>)> {
+        for warning in policy.unchecked_pushes() {
+            tracing::warn!("{warning}");
+        }
+        let (renewer, to_renewer) = Renewer::start(policy)?.unzip();
         let (channel, theirs) = Channel::pair()?;
-        let kept = [2, theirs.as_raw_fd()];
-        let process = Helper::fork(&kept, || crate::proxy::process::main(policy, chained_as, theirs));
+        let kept: Vec<_> =
+            [2, theirs.as_raw_fd()].into_iter().chain(to_renewer.as_ref().map(Channel::as_raw_fd)).collect();
+        let process =
+            Helper::fork(&kept, || crate::proxy::process::main(policy, chained_as, theirs, to_renewer));
         let process = process.cannot("start the proxy")?;
         let (ready, fds) =
             channel.wait::<Result<()>>(None).ok_or_else(|| error!("the proxy ended before it was ready"))?;
@@ -32,7 +40,7 @@ impl Proxy {
         let certificates =
             fds.first().map(blob::unpack).transpose().cannot("read the proxy's certificates")?;
         tracing::debug!("started the proxy");
-        Ok((Self { channel, _process: process }, certificates))
+        Ok((Self { channel, _process: process, _renewer: renewer }, certificates))
     }
 
     /// Hands over what came with `Event::Listening`.

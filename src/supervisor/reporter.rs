@@ -13,7 +13,7 @@ use crate::policy::host::Target;
 use crate::policy::places::Places;
 use crate::protocol::log::{Denial, Denied, Entry};
 use crate::protocol::messages::Usage;
-use crate::proxy::CredentialUse;
+use crate::proxy::{CredentialUse, RequestRefusal};
 use crate::store::Run;
 use crate::store::denials::RecentDenials;
 use crate::work::GitGuard;
@@ -83,6 +83,26 @@ impl<'a> Reporter<'a> {
             self.denials.needs.extend(refusal.need.map(|rule| (Need::Host(rule.to_string()), Vec::new())));
         }
         self.record(Entry::Denied(denial));
+    }
+
+    pub fn request_refused(&mut self, refusal: RequestRefusal) {
+        let denial = Denial {
+            kind: Denied::Network,
+            target: refusal.target.to_string(),
+            reason: format!("{}: {}", refusal.request, refusal.reason),
+        };
+        if self.failures.len() < MAX_DISTINCT && self.failures.insert(refusal.to_string()) {
+            tracing::warn!("{refusal}");
+            let is_listed = self.denied.iter().any(|listed| listed.target == denial.target);
+            self.denied.extend((!is_listed && self.denied.len() < MAX_DISTINCT).then(|| denial.clone()));
+        }
+        self.record(Entry::Denied(denial));
+    }
+
+    pub fn warn_once(&mut self, warning: String) {
+        if self.failures.len() < MAX_DISTINCT && self.failures.insert(warning.clone()) {
+            self.warn([warning]);
+        }
     }
 
     pub fn credential_used(&mut self, used: CredentialUse) {

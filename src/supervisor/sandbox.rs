@@ -51,6 +51,7 @@ impl Sandbox {
         {
             policy = ceiling.bound(policy)?;
         }
+        policy.check_filtered_ports()?;
         let mut id_mapped = PathMap::new();
         if parent.is_none() && host.is_root() {
             id_mapped.extend(is_full.then(|| id_map::system_directories(&policy)).into_iter().flatten());

@@ -124,6 +124,10 @@ impl Supervisor<'_, '_> {
                 Some(Incoming::Message(Report::CredentialUsed(used), _)) => {
                     self.reporter.credential_used(used)
                 }
+                Some(Incoming::Message(Report::RequestRefused(refusal), _)) => {
+                    self.reporter.request_refused(refusal)
+                }
+                Some(Incoming::Message(Report::NotRenewed(warning), _)) => self.reporter.warn_once(warning),
                 Some(Incoming::Message(Report::Failed(reason), _)) => self.reporter.unreachable(reason),
                 Some(Incoming::Message(Report::Needed(_) | Report::Changed, _)) => {}
                 Some(Incoming::Nothing) | None => return,

@@ -14,7 +14,7 @@ const SEARCH: &str = "{ find / -regex '/\\(usr\\|opt\\|proc\\|sys\\)' -prune -o 
     -e 'hunte[r]2' -e 'Z3JhY2U6aHVudGV[y]Mg' -e '^-----BEGIN .*PRIVATE KE[Y]'; echo searched";
 
 /// Serves `https://HOST/app.git` to grace, and makes it the origin of a new repository.
-fn serve_git(s: &Scratch, net: &Internet) {
+pub fn serve_git(s: &Scratch, net: &Internet) {
     s.repository(".");
     s.write("~/.netrc", NETRC);
     s.write("~/served/server.py", include_str!("../fixtures/git_server.py"));

@@ -107,10 +107,14 @@ struct Variable {
 struct NetworkEntry {
     mode: String,
     source: String,
-    /// These three are in force only with the proxy.
+    /// These six are in force only with the proxy.
     allow: Vec<Entry>,
     deny: Vec<Entry>,
     credentials: Vec<Entry>,
+    allow_requests: Vec<Entry>,
+    allow_push: Vec<Entry>,
+    /// The hosts whose pushes are read, besides those of `allow_requests`.
+    git_hosts: Vec<Entry>,
     publish: Vec<Entry>,
     host_ports: Vec<Entry>,
 }
@@ -276,6 +280,7 @@ impl Report {
             .alerts
             .iter()
             .filter(|(path, _)| policy.verdict(path).access() == Some(Access::Write));
+        let filters = policy.authority.egress.all_filters();
         let env = environment::build(policy, &RealPath::new("/")).into_iter();
         Ok(Self {
             profiles: policy.options.profiles.clone(),
@@ -309,6 +314,9 @@ impl Report {
                 credentials: entries(&policy.authority.egress.credentials, |credential| {
                     credential.target.to_string()
                 }),
+                allow_requests: entries(&filters.requests, ToString::to_string),
+                allow_push: entries(&filters.push, ToString::to_string),
+                git_hosts: entries(&filters.git_hosts, ToString::to_string),
                 publish: entries(&policy.authority.egress.publish, ToString::to_string),
                 host_ports: entries(&policy.authority.egress.host_ports, ToString::to_string),
             },

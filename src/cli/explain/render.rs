@@ -32,6 +32,8 @@ impl Report {
         let NetworkEntry { mode, allow, deny, credentials, publish, host_ports, .. } = &self.network;
         let lists = [("allow", allow), ("deny", deny), ("credential", credentials)]
             .into_iter()
+            .chain([("request", &self.network.allow_requests), ("push", &self.network.allow_push)])
+            .chain([("git host", &self.network.git_hosts)])
             .filter(|_| mode == "proxy");
         let lists = lists.chain([("publish", publish), ("host-port", host_ports)]);
         let ways: Vec<_> =

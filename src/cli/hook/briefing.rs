@@ -50,6 +50,7 @@ fn of(policy: &Policy, is_persisted: bool) -> String {
             .map(|hosts| format!("only {hosts}, through the proxy in HTTPS_PROXY")),
         Network::Host => Some("open".to_owned()),
     };
+    let filter = policy.authority.egress.all_filters();
     let lines = [
         Some("You work in a sandbox. A denial is final: do not look for a way around it.".to_owned()),
         Some(format!(
@@ -64,6 +65,10 @@ fn of(policy: &Policy, is_persisted: bool) -> String {
                 .to_owned(),
         ),
         Some(format!("Network: {}.", network.unwrap_or("none".to_owned()))),
+        list(filter.requests.iter().map(|rule| &rule.value))
+            .map(|rules| format!("These hosts take only these requests: {rules}.")),
+        list(filter.push.iter().map(|glob| &glob.value))
+            .map(|refs| format!("You can push only to {refs}, and delete no ref.")),
         Some(format!(
             "If you cannot write a file: {INLINE}{}",
             if is_persisted { " It is saved for you." } else { "" }

@@ -10,6 +10,7 @@ use super::view::View;
 use super::{Answer, Hook, outputs, private_writes, staging};
 use crate::error::{Result, error};
 use crate::paths::{RealPath, Tree};
+use crate::policy::filter::Request;
 use crate::policy::host::{Host, Target};
 use crate::policy::{Access, Network, Policy, Role, Verdict};
 use crate::text::show;
@@ -230,7 +231,17 @@ fn to_fetching(policy: &Policy, url: &str) -> Option<String> {
         (Network::Host, _) => return None,
         (Network::None, _) => "your sandbox has no network".to_owned(),
         (Network::Proxy, None) => "its host is unclear".to_owned(),
-        (Network::Proxy, Some(target)) => policy.authority.egress.admit(&target).err()?.reason,
+        (Network::Proxy, Some(target)) => {
+            let (egress, uri) = (&policy.authority.egress, url.parse::<hyper::Uri>().ok()?);
+            let request = Request {
+                method: "GET",
+                path: uri.path(),
+                has_query: uri.query().is_some(),
+                content_type: "",
+            };
+            let admitted = egress.admit(&target).map_err(|refusal| refusal.reason);
+            admitted.and_then(|()| egress.admit_request(&target, &request)).err()?
+        }
     };
     Some(format!("You cannot fetch {}: {why}.", show(url)))
 }

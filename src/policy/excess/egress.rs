@@ -8,11 +8,12 @@ use crate::text::show;
 
 impl Comparison<'_> {
     pub(super) fn egress(&mut self, own: &Egress, mode: Network) {
-        let Egress { allow, deny, publish, host_ports, credentials, netrc_hosts } = own;
+        let Egress { allow, deny, publish, host_ports, credentials, netrc_hosts, filters: _ } = own;
         let bound = &self.bound.authority;
         let (held, held_mode) = (&bound.egress, bound.network.value);
         if mode == Network::Proxy && held_mode != Network::Host {
             self.hosts(allow, deny);
+            self.filters(own);
         }
         // The host's network has every port, and is an excess by itself.
         if mode != Network::Host && held_mode != Network::Host {
@@ -82,8 +83,17 @@ fn is_special(rule: &Rule) -> bool {
 }
 
 fn sends_no_more(own: &Credential, held: &Credential) -> bool {
-    // The caller has matched the target. A placeholder is no secret.
-    let Credential { target: _, placeholders: _, is_parents: _, secret, username, header, plain_http } = own;
+    // The caller has matched the target. A placeholder is no secret, and a lifetime only renews one.
+    let Credential {
+        target: _,
+        placeholders: _,
+        lifetime: _,
+        is_parents: _,
+        secret,
+        username,
+        header,
+        plain_http,
+    } = own;
     (secret, username, header) == (&held.secret, &held.username, &held.header)
         && *plain_http <= held.plain_http
 }

@@ -4,6 +4,7 @@
 //! knows nothing of the paths that this host lacks.
 
 mod egress;
+mod filter;
 mod paths;
 mod variables;
 

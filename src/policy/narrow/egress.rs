@@ -17,7 +17,8 @@ impl Narrowing<'_> {
         mode: Network,
         home: &RealPath,
     ) -> Result<(Egress, Vec<Sourced<String>>)> {
-        let Egress { allow, deny, publish, host_ports, credentials, netrc_hosts } = asked;
+        let Egress { allow, deny, publish, host_ports, credentials, netrc_hosts, filters } = asked;
+        let allow = self.fit_ports(allow, &filters);
         let held = &self.bound.egress;
         let is_between_proxies = mode == Network::Proxy && self.bound.network.value == Network::Proxy;
         let mut egress = Egress {
@@ -28,6 +29,7 @@ impl Narrowing<'_> {
             credentials: Vec::new(),
             // The logins are in the substitute for `.netrc`, which is cut if this list is too long.
             netrc_hosts,
+            filters: self.filters(filters)?,
         };
         let mut placeholders = Vec::new();
         for Sourced { value: credential, source } in credentials {

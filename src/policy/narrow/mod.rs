@@ -8,6 +8,7 @@
 mod child;
 mod egress;
 mod files;
+mod filter;
 mod grants;
 mod limits;
 #[cfg(test)]

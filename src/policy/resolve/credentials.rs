@@ -33,6 +33,9 @@ impl Resolver<'_> {
         if table.username.is_some() && table.header.is_some() {
             return Err(complain("it can have a username or a header, not both"));
         }
+        if table.lifetime.is_some() && table.command.is_none() {
+            return Err(complain("a lifetime needs a command, which is run again"));
+        }
         let placeholders = table.env.iter().chain(&table.placeholder).map(|name| name.0.clone()).collect();
         let (username, header, plain_http) = (table.username.clone(), table.header.clone(), table.plain_http);
         let mut value = Credential {
@@ -42,6 +45,7 @@ impl Resolver<'_> {
             header,
             placeholders,
             plain_http,
+            lifetime: table.lifetime,
             is_parents: false,
         };
         match self.parent.map(|parent| parent.authority.egress.credential(&target)) {

@@ -3,6 +3,7 @@
 mod admit;
 mod checkout;
 mod credentials;
+mod filter;
 mod git_config;
 mod git_trust;
 mod guard_links;
@@ -123,6 +124,8 @@ fn request_from(parent: &Policy) -> Policy {
     policy.authority.egress.publish.clear();
     // The child gets the parent's substitute for `.netrc` unchanged.
     policy.authority.egress.netrc_hosts.clear();
+    // Narrowing puts the parent's back.
+    policy.authority.egress.filters.clear();
     policy.authority.copy_on_write = Sourced::by_default(false);
     // Cutting an entry that came from a flag is an error, and the child did not give these flags.
     let settings = [

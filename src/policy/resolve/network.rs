@@ -3,6 +3,7 @@
 use super::Resolver;
 use crate::error::{Result, error};
 use crate::policy::egress::PROXY;
+use crate::policy::filter::Filter;
 use crate::policy::profile::Origin;
 use crate::policy::{Network, Source, Sourced, name_of};
 
@@ -26,13 +27,16 @@ impl Resolver<'_> {
                 self.add_credential(table, layer.source("--credential"))?;
             }
         }
-        let asks_for_proxy = self.take_foreign_hosts();
-        self.choose_mode(asks_for_proxy)?;
+        self.add_filter();
+        let closes_registries = self.close_registries()?;
+        let asks_for_proxy = self.take_foreign_hosts(closes_registries.as_ref());
+        self.choose_mode(asks_for_proxy, closes_registries)?;
+        self.check_filter()?;
         self.check_ports()
     }
 
     /// Returns the other tool's file that lists all the hosts it wants, if one does.
-    fn take_foreign_hosts(&mut self) -> Option<Source> {
+    fn take_foreign_hosts(&mut self, closes_registries: Option<&Source>) -> Option<Source> {
         let mut listing =
             self.last("", |profile| profile.extra.prefers_proxy.then_some(())).map(|at| at.source);
         let (mode, egress) = (&self.policy.authority.network, &self.policy.authority.egress);
@@ -42,7 +46,9 @@ impl Resolver<'_> {
             .iter()
             .map(|rule| &rule.source)
             .chain(credentials)
+            .chain(egress.filters.iter().flat_map(Filter::sources))
             .chain([&mode.source])
+            .chain(closes_registries)
             .any(Source::is_flag);
         let is_open = mode.value == Network::Host && listing.is_none() && !is_chosen;
         for layer in self.layers {
@@ -65,12 +71,17 @@ impl Resolver<'_> {
         listing
     }
 
-    fn choose_mode(&mut self, asks_for_proxy: Option<Source>) -> Result<()> {
+    fn choose_mode(
+        &mut self,
+        asks_for_proxy: Option<Source>,
+        closes_registries: Option<Source>,
+    ) -> Result<()> {
         let policy = &mut self.policy;
         let (mode, egress) = (&mut policy.authority.network, &mut policy.authority.egress);
         let credentials = egress.credentials.iter().map(|credential| &credential.source);
-        let mut lists = credentials.clone().chain(egress.allow.iter().map(|rule| &rule.source));
-        match (lists.find(|source| source.is_flag()), asks_for_proxy) {
+        let lists = credentials.clone().chain(egress.allow.iter().map(|rule| &rule.source));
+        let rules = egress.filters.iter().flat_map(Filter::sources).chain(&closes_registries);
+        match (lists.chain(rules).find(|source| source.is_flag()), asks_for_proxy) {
             (Some(flag), _) if mode.source.is_flag() && mode.value != Network::Proxy => {
                 return Err(error!("{flag} needs --net proxy, not --net {}", name_of(&mode.value)));
             }

@@ -12,6 +12,7 @@ use proptest::{bool, option};
 use crate::paths::{PathMap, RealPath};
 use crate::policy::egress::{Credential, Egress, Published, Secret};
 use crate::policy::environment::Variables;
+use crate::policy::filter::Filter;
 use crate::policy::git::Choices;
 use crate::policy::guards::{Entry, Guard};
 use crate::policy::limits::{Cpus, Limits, Size, Timeout};
@@ -22,6 +23,10 @@ use crate::policy::{
 };
 
 pub const TARGETS: [&str; 5] = ["a:1", "a:2", "a.a:1", "b.a:2", "a.b.a:1"];
+/// As paths of requests, and after `refs` as refs.
+pub const PLACES: [&str; 5] = ["/a", "/b", "/a/a", "/a/b", "/b/a/b"];
+const GLOBS: [&str; 5] = ["/**", "/*", "/a/*", "/*/b", "/a"];
+const HOSTS: [&str; 4] = ["a", "a:1", "a.a", "b.a:2"];
 pub const NAMES: [&str; 3] = ["A", "AB", "B"];
 const PATTERNS: [&str; 5] = ["A", "AB", "B", "A*", "*"];
 const RULES: [&str; 10] = ["*", "*:1", "a", "a:1", "a:2", "*.a", "*.a:2", "a.a", "b.a:2", "*.b.a"];
@@ -100,10 +105,22 @@ prop_compose! {
         ],
         (username, header) in (option::of(word(&NAMES)), option::of(word(&NAMES))),
         placeholders in vec(word(&NAMES), 0..2),
+        lifetime in option::of((1..3u64).prop_map(|seconds| Timeout(Duration::from_secs(seconds)))),
         (plain_http, is_parents) in any::<(bool, bool)>(),
     ) -> Credential {
         let target = target.parse().unwrap();
-        Credential { target, secret, username, header, placeholders, plain_http, is_parents }
+        Credential { target, secret, username, header, placeholders, plain_http, lifetime, is_parents }
+    }
+}
+
+prop_compose! {
+    fn filter()(
+        requests in vec(sourced((select(&["GET", "GET,PUT", "*"][..]), select(&HOSTS[..]), select(&GLOBS[..]))
+            .prop_map(|(methods, host, path)| format!("{methods} {host}{path}").parse().unwrap())), 0..3),
+        push in vec(sourced(select(&GLOBS[..]).prop_map(|glob| format!("refs{glob}").parse().unwrap())), 0..3),
+        git_hosts in vec(sourced(select(&HOSTS[..]).prop_map(|host| host.parse().unwrap())), 0..2),
+    ) -> Filter {
+        Filter { requests, push, git_hosts }
     }
 }
 
@@ -115,8 +132,9 @@ prop_compose! {
         host_ports in vec(sourced(1..4u16), 0..3),
         credentials in vec(sourced(credential()), 0..4),
         netrc_hosts in vec(sourced(word(&["a", "b"])), 0..3),
+        filters in vec(filter(), 0..3),
     ) -> Egress {
-        Egress { allow, deny, publish, host_ports, credentials, netrc_hosts }
+        Egress { allow, deny, publish, host_ports, credentials, netrc_hosts, filters }
     }
 }
 

@@ -4,11 +4,12 @@ mod generate;
 
 use proptest::prelude::*;
 
-use self::generate::{NAMES, TARGETS, authority, ceiling, paths, policy};
+use self::generate::{NAMES, PLACES, TARGETS, authority, ceiling, paths, policy};
 use super::{Bound, child_of, narrow};
 use crate::paths::{RealPath, Tree};
 use crate::policy::egress::{Credential, Egress, Secret};
 use crate::policy::environment::Variables;
+use crate::policy::filter::{Filter, Request};
 use crate::policy::limits::Limits;
 use crate::policy::{Access, Authority, Grant, Isolation, Network, Role, Sink, Sourced, Verdict};
 
@@ -18,6 +19,21 @@ fn connects(authority: &Authority, target: &str) -> bool {
         Network::Proxy => authority.egress.admit(&target.parse().unwrap()).is_ok(),
         Network::Host => true,
     }
+}
+
+/// For each of a list of requests and pushes, whether the filters let it pass.
+fn passes(authority: &Authority) -> Vec<bool> {
+    let (egress, mut passes) = (&authority.egress, Vec::new());
+    for path in PLACES {
+        for target in TARGETS.map(|target| target.parse().unwrap()) {
+            passes.extend(["GET", "PUT", "POST"].map(|method| {
+                let request = Request { method, path, has_query: false, content_type: "" };
+                egress.admit_request(&target, &request).is_ok()
+            }));
+        }
+        passes.extend([false, true].map(|deletes| egress.admit_ref(&format!("refs{path}"), deletes).is_ok()));
+    }
+    passes
 }
 
 fn has<T: PartialEq>(list: &[Sourced<T>], value: &T) -> bool {
@@ -87,6 +103,9 @@ fn assert_within(bound: Bound<'_>, asked: &Authority, got: &Authority) {
     assert_eq!((home, links, guard_entries), (&asked.home, &asked.links, &asked.guard_entries));
     assert_limits_within(&held.limits, limits);
     assert_egress_within(bound, got, egress);
+    let by_both: Vec<_> =
+        passes(held).iter().zip(passes(asked)).map(|(held, asked)| *held && asked).collect();
+    assert_eq!(passes(got), by_both);
     assert_variables_within(bound, &asked.variables, variables);
 
     if let Bound::Parent(_) = bound {
@@ -141,10 +160,13 @@ fn assert_limits_within(held: &Limits, got: &Limits) {
 
 fn assert_egress_within(bound: Bound<'_>, got: &Authority, egress: &Egress) {
     // `allow` is checked through `connects`, and `netrc_hosts` with the substitutes.
-    let Egress { allow: _, deny, publish, host_ports, credentials, netrc_hosts: _ } = egress;
+    let Egress { allow: _, deny, publish, host_ports, credentials, netrc_hosts: _, filters } = egress;
     let (Bound::Parent(held) | Bound::Ceiling(held)) = bound;
     for target in TARGETS {
         assert!(connects(got, target) <= connects(held, target), "{target}");
+        let target = target.parse().unwrap();
+        let is_inspected = |filters: &[Filter]| filters.iter().any(|filter| filter.inspects(&target));
+        assert!(is_inspected(filters) >= is_inspected(&held.egress.filters), "{target}");
     }
     assert!(held.egress.deny.iter().all(|rule| has(deny, &rule.value)));
     for Sourced { value: credential, .. } in credentials {

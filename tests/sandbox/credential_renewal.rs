@@ -1,0 +1,112 @@
+//! A credential's command runs again when its token has expired, and not whenever the sandbox likes.
+
+use nix::unistd::Pid;
+
+use crate::credentials::key_profile;
+use crate::support::*;
+
+const CURL: &str = "curl -s -w '%{http_code}' https://api.test/guarded";
+
+/// The command prints the token that the server wants, and counts its runs.
+fn issue_tokens(s: &Scratch, settings: &str) {
+    s.write("~/valid", "one");
+    s.write("~/issue", "echo >> ~/runs; cat ~/valid");
+    key_profile(s, &format!("command = ['sh', '~/issue']\n{settings}"));
+}
+
+fn runs(s: &Scratch) -> usize {
+    s.read("~/runs").len()
+}
+
+#[test]
+fn after_a_401_a_short_request_is_sent_again_and_a_streamed_one_is_not() {
+    each_caller_online(|s, net| {
+        issue_tokens(s, "");
+        let mut shell = net.shell("-p key");
+        s.write("~/valid", "two");
+        shell.run(&format!("{CURL} -d abc")).prints("3\n200");
+        assert_eq!(net.headers("authorization"), ["Bearer one", "Bearer two"]);
+
+        s.write("~/valid", "three");
+        let upload = format!("echo abc | {CURL} -T -");
+        shell.run(&upload).prints("4\n401");
+        shell.run(&upload).prints("4\n200");
+        assert_eq!(net.headers("authorization"), ["Bearer two", "Bearer three"]);
+
+        s.write("~/valid", "four");
+        shell.enter("");
+        shell
+            .run(&format!("for _ in 1 2 3 4; do {CURL} -fo /dev/null & done; wait"))
+            .prints(&"200".repeat(4));
+        assert_eq!(runs(s), 4);
+    });
+}
+
+#[test]
+fn a_token_is_not_sent_past_its_lifetime() {
+    each_caller_online(|s, net| {
+        issue_tokens(s, "lifetime = '1ms'");
+        let mut shell = net.shell("-p key");
+        for token in ["a", "b", "c", "d", "e"] {
+            s.write("~/valid", token);
+            shell.run(&format!("sleep 0.01; {CURL}")).prints("0\n200");
+            assert_eq!(net.headers("authorization"), [format!("Bearer {token}")]);
+        }
+        issue_tokens(s, "lifetime = '1h'");
+        let before = runs(s);
+        net.sh("-p key", &format!("{CURL}; {CURL}")).run().prints("0\n2000\n200");
+        assert_eq!(runs(s), before + 1);
+
+        key_profile(s, "env = 'TOKEN'\nlifetime = '1h'");
+        s.launch("-p key").is_refused(&["lifetime", "command"]);
+    });
+}
+
+#[test]
+fn the_sandbox_cannot_make_the_command_run_in_a_loop() {
+    each_caller_online(|s, net| {
+        issue_tokens(s, "");
+        s.write("~/issue", "echo >> ~/runs; echo wrong$$");
+        let began = std::time::Instant::now();
+        let outcome = net.sh("-p key", "curl -s -w '%{http_code}' 'https://api.test/guarded/[1-40]'").run();
+        outcome.prints(&"0\n401".repeat(40)).warns_about("at most every 30 seconds").never_shows("wrong");
+        assert!((4..=4 + began.elapsed().as_secs() as usize / 30).contains(&runs(s)), "{}", runs(s));
+    });
+}
+
+#[test]
+fn a_command_that_fails_is_reported_and_the_old_token_stays() {
+    each_caller_online(|s, net| {
+        issue_tokens(s, "lifetime = '1ms'");
+        let mut shell = net.shell("-p key");
+        s.write("~/issue", "exit 7");
+        shell.run(&format!("sleep 0.01; {CURL}")).prints("0\n200");
+        shell.top.finish().warns_about("api.test:443 was not renewed").says("exit status: 7");
+    });
+}
+
+#[test]
+fn a_command_that_hangs_ends_with_the_run() {
+    each_caller(|s| {
+        s.needs("curl");
+        let server = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let host = server.local_addr().unwrap();
+        s.profile(
+            "key",
+            format!("[[credentials]]\nhost = '{host}'\ncommand = ['sh', '~/issue']\nlifetime = '1ms'"),
+        );
+        let hang = "sleep 600 & echo $! > ~/new; mv ~/new ~/pid; wait";
+        s.write("~/issue", format!("if test -e ~/ran; then {hang}; fi; touch ~/ran; echo one"));
+        for is_killed in [false, true] {
+            s.host("rm -f ~/ran ~/pid");
+            let run = s
+                .sh("-p key --net proxy", &format!("echo ready; sleep 0.01; curl -s http://{host} & read _"))
+                .start();
+            assert!(eventually(|| s.exists("~/pid")));
+            let sleeper = Pid::from_raw(s.read("~/pid").trim().parse().unwrap());
+            assert!(is_alive(sleeper));
+            let _ = if is_killed { run.kill() } else { run.finish() };
+            assert!(eventually(|| !is_alive(sleeper)));
+        }
+    });
+}
