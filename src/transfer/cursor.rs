@@ -71,7 +71,11 @@ impl Cursor {
         let real = match (path.canonicalize(), path.parent().zip(path.file_name())) {
             (Ok(real), _) => real,
             (Err(cause), _) if path.is_symlink() => {
-                return Err(io::Error::other(format!("it is a link that leads nowhere ({})", reason(cause))));
+                let kind = cause.kind();
+                return Err(io::Error::new(
+                    kind,
+                    format!("it is a link that leads nowhere ({})", reason(cause)),
+                ));
             }
             (Err(cause), Some((parent, name))) if cause.kind() == io::ErrorKind::NotFound => {
                 parent.canonicalize()?.join(name)

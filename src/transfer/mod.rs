@@ -54,7 +54,8 @@ pub enum Answer {
 
 /// The reason alone, with its number.
 pub fn failure(cause: std::io::Error) -> Error {
-    let errno = cause.raw_os_error();
+    let errno =
+        cause.raw_os_error().or((cause.kind() == std::io::ErrorKind::NotFound).then_some(libc::ENOENT));
     Error::new(reason(cause)).with_errno(errno)
 }
 
