@@ -5,7 +5,9 @@
 import { homedir } from "node:os";
 import path from "node:path";
 
+import { FileError, TooLargeError } from "./client/index.ts";
 import { failure } from "./runner.js";
+import { MAX_OUTPUT_BYTES } from "./sandbox.js";
 
 const EXISTS = 17;
 
@@ -53,12 +55,7 @@ export function fileBridge(sandbox, workspace, aliases) {
   const run = async (script, target) =>
     (await sandbox.shell({ script, args: [real(target)], signal: target.signal })).stdout.toString();
   /** @param {Content} content */
-  const prepare = async ({ data, encoding, mkdir, ...target }) => {
-    if (mkdir !== false) {
-      await run('mkdir -p -- "$(dirname -- "$1")"', target);
-    }
-    return { stdin: typeof data === "string" ? Buffer.from(data, encoding) : data, signal: target.signal };
-  };
+  const bytes = ({ data, encoding }) => (typeof data === "string" ? Buffer.from(data, encoding) : data);
 
   return {
     pathMappings: [
@@ -89,24 +86,30 @@ export function fileBridge(sandbox, workspace, aliases) {
     },
 
     async readFile(target) {
-      const { signal, maxBytes } = target;
+      const { signal, maxBytes = MAX_OUTPUT_BYTES } = target;
       try {
-        return (await sandbox.call(["cp", `${sandbox.name}:${real(target)}`, "-"], { signal, maxBytes })).stdout;
+        return await (await sandbox.ready()).read(real(target), { text: false, maxBytes, signal });
       } catch (error) {
-        // OpenClaw tells a missing file by this code.
-        const isMissing =
-          error instanceof Error && sandbox.isUp && (await this.stat(target).catch(() => true)) === null;
-        throw isMissing ? Object.assign(error, { code: "ENOENT" }) : error;
+        if (error instanceof TooLargeError) {
+          throw new RangeError(`File exceeds ${maxBytes} bytes`, { cause: error });
+        }
+        // OpenClaw tells a missing file by this one code.
+        throw error instanceof FileError && error.code === "ENOTDIR" ? Object.assign(error, { code: "ENOENT" }) : error;
       }
     },
 
     async writeFile(content) {
-      await sandbox.call(["cp", "-", `${sandbox.name}:${real(content)}`], await prepare(content));
+      await (
+        await sandbox.ready()
+      ).write(real(content), bytes(content), { parents: content.mkdir, signal: content.signal });
     },
 
     async createFileExclusive(content) {
+      if (content.mkdir !== false) {
+        await run('mkdir -p -- "$(dirname -- "$1")"', content);
+      }
       const script = { script: CREATE, args: [real(content)], allowFailure: true };
-      const result = await sandbox.shell({ ...script, ...(await prepare(content)) });
+      const result = await sandbox.shell({ ...script, stdin: bytes(content), signal: content.signal });
       if (result.code !== 0 && result.code !== EXISTS) {
         throw failure(result, `cannot create ${real(content)}`);
       }

@@ -16,9 +16,8 @@ export default {
 
   /** @param {PluginApi} api */
   register(api) {
-    /** @type {Sandboxes} */
-    const sandboxes = Reflect.get(globalThis, SHARED) ?? new Sandboxes();
-    Reflect.set(globalThis, SHARED, sandboxes);
+    const shared = /** @type {{ [SHARED]?: Sandboxes }} */ (globalThis);
+    const sandboxes = (shared[SHARED] ??= new Sandboxes());
     // OpenClaw fires this hook in a second copy of the plugin, which it loads in another mode.
     api.on("subagent_ended", ({ targetSessionKey, runId }) => sandboxes.end(targetSessionKey, runId));
     if (api.registrationMode !== "full") {

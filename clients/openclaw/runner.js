@@ -1,18 +1,7 @@
-// Calls of the sandbox-run program.
+// The Node client, for the sandbox-run program that the plugin's config names.
 
-/** @import { Result } from "openclaw/plugin-sdk/sandbox" */
-import { spawn } from "node:child_process";
-
-/** A sandbox chooses how much it prints, and the gateway holds all of it in memory. */
-const MAX_OUTPUT_BYTES = 100 << 20;
-
-/**
- * @typedef {object} CallOptions
- * @property {Buffer | string} [stdin]
- * @property {AbortSignal} [signal]
- * @property {number} [maxBytes]
- * @property {boolean} [allowFailure] Whether a status other than 0 is a result, and not an error.
- */
+/** @import { SandboxOptions } from "./client/index.ts" */
+import { Sandbox, SandboxError } from "./client/index.ts";
 
 export class Runner {
   /** @param {string} command */
@@ -20,72 +9,39 @@ export class Runner {
     this.command = command;
   }
 
-  /**
-   * @param {string[]} args
-   * @param {CallOptions} [options]
-   * @returns {Promise<Result>}
-   */
-  call(args, { stdin, signal, maxBytes = MAX_OUTPUT_BYTES, allowFailure = false } = {}) {
-    return new Promise((resolve, reject) => {
-      signal?.throwIfAborted();
-      const child = spawn(this.command, args, { signal, killSignal: "SIGKILL" });
-      child.on("error", (cause) => {
-        const remedy = "run `sandbox-run setup openclaw` again";
-        reject(signal?.aborted ? cause : new Error(`cannot run ${this.command}: ${cause.message}; ${remedy}`));
-      });
-      /** @type {(stream: import("node:stream").Readable, limit: number) => Buffer[]} */
-      const collect = (stream, limit) => {
-        /** @type {Buffer[]} */
-        const chunks = [];
-        let length = 0;
-        stream.on("data", (/** @type {Buffer} */ chunk) => {
-          length += chunk.length;
-          if (length <= limit) {
-            chunks.push(chunk);
-          } else {
-            child.kill("SIGKILL");
-            reject(new RangeError(`File exceeds ${limit} bytes`));
-          }
-        });
-        return chunks;
-      };
-      const [output, errors] = [collect(child.stdout, maxBytes), collect(child.stderr, MAX_OUTPUT_BYTES)];
-      child.on("close", (status, killedBy) => {
-        const result = { stdout: Buffer.concat(output), stderr: Buffer.concat(errors), code: status ?? 128 };
-        if (status === 0 || (allowFailure && status !== null)) {
-          resolve(result);
-        } else {
-          reject(failure(result, `sandbox-run ${args[0]} ended with ${killedBy ?? `status ${status}`}`));
-        }
-      });
-      // A call that fails leaves its input unread, and its status tells why.
-      child.stdin.on("error", () => {}).end(stdin);
-    });
+  /** @param {SandboxOptions} options */
+  open(options) {
+    return Sandbox.open({ ...options, binary: this.command }).catch(withRemedy);
   }
 
   /** @param {string} name */
   async isRunning(name) {
-    /** @type {{ id: string }[]} */
-    const running = JSON.parse((await this.call(["ps", "--json"])).stdout.toString());
+    const running = await Sandbox.list({ binary: this.command }).catch(withRemedy);
     return running.some(({ id }) => id === name);
   }
 
   /**
-   * Returns when the sandbox is gone, and its work has been put away.
+   * Returns when the sandbox is gone, and its work has been put away. Whoever follows its log has the warnings.
    * @param {string} name
    */
   async stop(name) {
     if (await this.isRunning(name)) {
-      const result = await this.call(["stop", name], { allowFailure: true });
-      if (result.code !== 0 && (await this.isRunning(name))) {
-        throw failure(result, `cannot stop ${name}`);
-      }
+      await Sandbox.named(name, { binary: this.command, onWarning: () => {} }).close();
     }
   }
 }
 
 /**
- * @param {Result} result
+ * @param {unknown} error
+ * @returns {never}
+ */
+function withRemedy(error) {
+  const isGone = error instanceof SandboxError && error.kind === "cannot-run";
+  throw isGone ? new Error(`${error.message}; run \`sandbox-run setup openclaw\` again`) : error;
+}
+
+/**
+ * @param {{ stderr: Buffer }} result
  * @param {string} fallback
  */
 export function failure({ stderr }, fallback) {

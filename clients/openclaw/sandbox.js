@@ -1,10 +1,16 @@
 // One lasting sandbox. It starts with the first call, and again with the first one after it has ended.
 
-/** @import { Logger, Script } from "openclaw/plugin-sdk/sandbox" */
-/** @import { CallOptions, Runner } from "./runner.js" */
+/** @import { Logger, Result, Script } from "openclaw/plugin-sdk/sandbox" */
+/** @import { Sandbox as Client } from "./client/index.ts" */
+/** @import { Runner } from "./runner.js" */
 import { spawn } from "node:child_process";
 import { Socket } from "node:net";
 import { createInterface } from "node:readline";
+
+import { failure } from "./runner.js";
+
+/** A sandbox chooses how much it prints, and the gateway holds all of it in memory. */
+export const MAX_OUTPUT_BYTES = 100 << 20;
 
 /** A start that takes longer than this is taken to wait for a slot. */
 const SLOT_PATIENCE_MS = 1000;
@@ -19,7 +25,7 @@ const SLOT_PATIENCE_MS = 1000;
  */
 
 export class Sandbox {
-  /** @type {{ ready: Promise<void>, cancel: AbortController } | undefined} */
+  /** @type {{ ready: Promise<Client>, cancel: AbortController } | undefined} */
   #run;
   /** @type {Promise<unknown>} */
   #stopped = Promise.resolve();
@@ -50,10 +56,10 @@ export class Sandbox {
         }
       };
       this.#run = { cancel, ready: this.#start(cancel.signal, ended) };
-      this.#run.ready.catch((/** @type {Error} */ error) => {
+      this.#run.ready.catch((/** @type {unknown} */ error) => {
         ended();
         if (!cancel.signal.aborted) {
-          this.logger.warn(`${this.name} did not start: ${error.message}`);
+          this.logger.warn(`${this.name} did not start: ${String(error)}`);
         }
       });
     }
@@ -69,17 +75,13 @@ export class Sandbox {
     // A gateway that was restarted may have left one of this name.
     await this.runner.stop(this.name);
     const waiting = this.subagent ? setInterval(this.#freeSlot, SLOT_PATIENCE_MS) : undefined;
-    try {
-      const args = ["start", ...this.options, "--name", this.name, "--owner", String(process.pid)];
-      const warnings = (await this.runner.call(args, { signal })).stderr.toString().trim();
-      if (warnings) {
-        this.logger.warn(`${this.name}: ${warnings}`);
-      }
-    } finally {
-      clearInterval(waiting);
-    }
+    const onWarning = (/** @type {string} */ line) => this.logger.warn(`${this.name}: ${line}`);
+    const client = await this.runner
+      .open({ name: this.name, flags: this.options, signal, onWarning })
+      .finally(() => clearInterval(waiting));
     this.isUp = !signal.aborted;
     this.#follow(ended);
+    return client;
   }
 
   /**
@@ -105,22 +107,25 @@ export class Sandbox {
       run.cancel.abort();
       this.#stopped = Promise.allSettled([run.ready])
         .then(() => this.runner.stop(this.name))
-        .catch((/** @type {Error} */ error) => this.logger.warn(`${this.name} did not stop: ${error.message}`));
+        .catch((/** @type {unknown} */ error) => this.logger.warn(`${this.name} did not stop: ${String(error)}`));
     }
     await this.#stopped;
   }
 
   /**
-   * @param {string[]} args
-   * @param {CallOptions} options
+   * @param {Script} script
+   * @returns {Promise<Result>}
    */
-  async call(args, options) {
-    await this.ready();
-    return this.runner.call(args, options);
-  }
-
-  /** @param {Script} script */
-  shell({ script, args = [], ...options }) {
-    return this.call(["exec", this.name, "--", "/bin/sh", "-c", script, "sh", ...args], options);
+  async shell({ script, args = [], stdin, signal, allowFailure }) {
+    const client = await this.ready();
+    const options = /** @type {const} */ ({ input: stdin, signal, text: false, maxOutput: MAX_OUTPUT_BYTES });
+    const result = await client.exec(["/bin/sh", "-c", script, "sh", ...args], options);
+    if (result.truncated) {
+      throw new RangeError(`File exceeds ${MAX_OUTPUT_BYTES} bytes`);
+    }
+    if (result.status === null || (result.status !== 0 && !allowFailure)) {
+      throw failure(result, `a script in ${this.name} ended with ${result.signal ?? `status ${result.status}`}`);
+    }
+    return { stdout: result.stdout, stderr: result.stderr, code: result.status };
   }
 }

@@ -117,8 +117,12 @@ fn it_makes_a_missing_file_and_follows_a_link() {
         for name in sources.map(|entry| entry.unwrap().file_name().into_string().unwrap()) {
             assert!(!name.ends_with(".js") || s.exists(&format!("{PLUGIN}/{name}")), "{name}");
         }
+        let sources = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/clients/node/src")).unwrap();
+        for name in sources.map(|entry| entry.unwrap().file_name().into_string().unwrap()) {
+            assert!(name == "claude-agent-sdk.ts" || s.exists(&format!("{PLUGIN}/client/{name}")), "{name}");
+        }
         setup(s, "--remove").succeeds();
-        assert!(!s.exists(CONFIG));
+        assert!(!s.exists(CONFIG) && !s.exists(PLUGIN));
 
         s.write("~/dotfiles/openclaw.json", "{}\n");
         s.host(&format!("chmod 640 ~/dotfiles/openclaw.json; ln -s ../dotfiles/openclaw.json {CONFIG}"));

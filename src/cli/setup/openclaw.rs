@@ -18,8 +18,16 @@ use crate::text::show;
 const ID: &str = "sandbox-run";
 const PLUGIN_DIRECTORY: &str = "extensions/sandbox-run";
 
+/// The Node client's sources, which OpenClaw runs as they are. So building this binary needs no Node.
+const CLIENT_DIRECTORY: &str = "client";
+
 macro_rules! embed {
-    ($($name:literal),*) => { &[$(($name, include_str!(concat!("../../../clients/openclaw/", $name)))),*] };
+    ($($name:literal),*; $($client:literal),*) => {
+        &[
+            $((concat!("client/", $client), include_str!(concat!("../../../clients/node/src/", $client))),)*
+            $(($name, include_str!(concat!("../../../clients/openclaw/", $name))),)*
+        ]
+    };
 }
 const PLUGIN: &[(&str, &str)] = embed!(
     "backend.js",
@@ -29,7 +37,19 @@ const PLUGIN: &[(&str, &str)] = embed!(
     "package.json",
     "runner.js",
     "sandbox.js",
-    "sandboxes.js"
+    "sandboxes.js";
+    "binary.ts",
+    "errors.ts",
+    "events.ts",
+    "index.ts",
+    "launch.ts",
+    "output.ts",
+    "process.ts",
+    "profile.ts",
+    "reports.ts",
+    "runner.ts",
+    "sandbox.ts",
+    "work.ts"
 );
 
 pub fn run(args: &Args, places: &Places) -> Result<()> {
@@ -163,11 +183,12 @@ fn install(directory: &Path) -> Result<bool> {
     Ok(has_changed)
 }
 
-/// Removes our files, and the two directories if nothing else is in them.
+/// Removes our files, and the three directories if nothing else is in them.
 fn uninstall(directory: &Path) -> io::Result<()> {
     use io::ErrorKind::{DirectoryNotEmpty, NotADirectory, NotFound};
     let files = PLUGIN.iter().map(|(name, _)| fs::remove_file(directory.join(name)));
-    files.chain(directory.ancestors().take(2).map(fs::remove_dir)).try_for_each(|removed| match removed {
+    let client = directory.join(CLIENT_DIRECTORY);
+    files.chain(client.ancestors().take(3).map(fs::remove_dir)).try_for_each(|removed| match removed {
         Err(cause) if matches!(cause.kind(), NotFound | DirectoryNotEmpty | NotADirectory) => Ok(()),
         other => other,
     })
