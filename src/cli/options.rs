@@ -14,6 +14,7 @@ use crate::error::{Cannot, Result, error};
 use crate::policy::egress::Published;
 use crate::policy::filter::{RefGlob, RequestRule};
 use crate::policy::host::{Rule, Target};
+use crate::policy::launchers::{self, Doubt};
 use crate::policy::limits::{Cpus, Size, Timeout};
 use crate::policy::places::Places;
 use crate::policy::plan::Host;
@@ -223,10 +224,20 @@ impl Options {
             names.push("dev".into());
         }
         let mut layers = if names.is_empty() { Vec::new() } else { catalog.layers(&names)? };
-        let command = argv.first().and_then(|program| std::path::Path::new(program).file_name()?.to_str());
-        let added = command
-            .and_then(|command| profile::for_command(&layers, command))
-            .filter(|added| !names.contains(added));
+        let to_add = |program| profile::for_command(&layers, program).filter(|added| !names.contains(added));
+        let added = launchers::started(argv).and_then(|started| to_add(started.program));
+        if let Some(Doubt { agent, word }) = launchers::doubt(argv)
+            && let Some(profile) = to_add(agent)
+        {
+            let flags: Vec<_> =
+                names.iter().chain([&profile]).map(|name| format!("-p {}", show(name))).collect();
+            tracing::info!(
+                "{agent} gets no login or keys: with `{}`, the command may run something else\n  \
+                 if you trust it, use: {}",
+                show(word),
+                flags.join(" ")
+            );
+        }
         catalog.extend(&mut layers, added.as_slice())?;
         Ok((names.iter().chain(&added).map(|name| show(name).to_string()).collect(), layers))
     }

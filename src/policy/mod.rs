@@ -21,6 +21,7 @@ pub mod guards;
 pub mod host;
 pub mod host_change;
 mod ignored;
+pub mod launchers;
 pub mod limits;
 pub mod mask;
 pub mod narrow;
@@ -211,6 +212,25 @@ impl Policy {
         )
     }
 
+    /// The directory that holds the cache at `path`, if that has copies of `home.settings` files. They are
+    /// written before the launch, so a cache that is not kept is a dot entry of the run's home, and no tmpfs.
+    pub fn directory_of_settings(&self, path: &RealPath, run_dir: &RealPath) -> Option<RealPath> {
+        let grant = self.authority.grants.get(path).filter(|grant| grant.is_cache_or_scratch())?;
+        self.authority
+            .home_copies
+            .iter()
+            .find(|(place, copy)| copy.settings.is_some() && place.is_below(path))?;
+        let name = || format!("home/.cache-{}", crate::text::digest(path.as_os_str().as_encoded_bytes()));
+        self.cache_of(path).filter(|_| grant.is_cache()).or_else(|| Some(run_dir.join(name())))
+    }
+
+    /// The copy that `file` is a link to inside.
+    pub fn copy_of_settings(&self, file: &RealPath) -> Option<&RealPath> {
+        let is_of_file = |copy: &HomeCopy| copy.settings.as_ref().is_some_and(|it| it.file == *file);
+        let (place, _) = self.authority.home_copies.iter().find(|(_, copy)| is_of_file(copy))?;
+        (self.verdict(&file.join("..")).access() == Some(Access::Write)).then_some(place)
+    }
+
     /// What the command can do at `path`, and the entry that decides it.
     pub fn verdict(&self, path: &Path) -> Verdict<'_> {
         self.authority.verdict(path)
@@ -229,7 +249,19 @@ pub struct HomeCopy {
     pub seed: RealPath,
     /// Whether changes go back to `seed`. Otherwise they are kept in the project's store.
     pub is_written_back: bool,
+    /// For an entry of `home.settings`, whose copy lies in a cache instead.
+    pub settings: Option<Settings>,
     pub source: Source,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Settings {
+    /// The name by which the agent opens it. If the copy is elsewhere, this is a link to it inside.
+    pub file: RealPath,
+    /// The keys that all projects share.
+    pub login: Vec<String>,
+    /// A JSON object of values that hold in place of the host's.
+    pub set: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -246,6 +278,11 @@ impl Grant {
 
     pub fn is_cache(&self) -> bool {
         self.role == Role::Private(Private::Cache)
+    }
+
+    /// A cache is scratch in a run that keeps none.
+    fn is_cache_or_scratch(&self) -> bool {
+        matches!(self.role, Role::Private(Private::Cache | Private::Scratch))
     }
 }
 

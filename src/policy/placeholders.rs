@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::guards::{Guard, Guards, Match};
 use super::ignored::{Ignored, Status};
 use super::trace::{Trace, Tracer};
-use super::{Access, Policy, Verdict, glob};
+use super::{Access, Policy, Source, Verdict, glob};
 use crate::paths::{PathMap, RealPath, Tree};
 
 /// The name of the [`Shape::Targets`] directory.
@@ -30,6 +30,8 @@ pub enum Shape {
     Link,
     /// The directory that such links lead into. It is read-only inside, and git ignores it.
     Targets,
+    /// A `.gitignore` that ignores only itself.
+    IgnoreFile,
 }
 
 impl Shape {
@@ -47,6 +49,7 @@ impl Shape {
         match self {
             Self::EmptyObject => b"{}\n",
             Self::Targets => b"*\n",
+            Self::IgnoreFile => b".gitignore\n",
             Self::Directory | Self::EmptyFile | Self::Link => b"",
         }
     }
@@ -183,7 +186,18 @@ pub fn needed(policy: &Policy) -> Vec<(RealPath, Shape)> {
             }
         }
     }
+    needed.extend(opencodes_directories(policy).map(|path| (path.join(".gitignore"), Shape::IgnoreFile)));
     let mut needed: Vec<_> = needed.into_iter().collect();
     needed.sort_by_key(|(_, shape)| *shape == Shape::Link);
     needed
+}
+
+/// opencode writes a `.gitignore` in its directories of settings too, which are read-only.
+fn opencodes_directories(policy: &Policy) -> impl Iterator<Item = &RealPath> {
+    let source = Source::Profile("opencode".into());
+    let grants = policy.authority.grants.iter();
+    let shown = grants.filter(move |(_, grant)| grant.access == Access::Read && grant.source == source);
+    let has_settings =
+        |path: &RealPath| ["opencode.json", "opencode.jsonc"].iter().any(|it| path.join(it).exists());
+    shown.map(|(path, _)| path).filter(move |path| path.ends_with("opencode") || has_settings(path))
 }

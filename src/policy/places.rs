@@ -69,10 +69,17 @@ pub(super) const AGENT_LOGINS: &[&str] = &[
     ".claude/.credentials.json",
     ".codex/.credentials.json",
     ".codex/auth.json",
+    ".copilot/config.json",
+    ".gemini/gemini-credentials.json",
     ".gemini/mcp-oauth-tokens.json",
     ".gemini/oauth_creds.json",
     ".local/share/opencode/auth.json",
     ".local/share/opencode/mcp-auth.json",
+    ".pi/agent/auth.json",
+    ".pi/agent/mcp-auth.json",
+    ".qwen/mcp-oauth-tokens.json",
+    ".qwen/oauth_creds.json",
+    ".qwen/settings.json",
 ];
 
 /// System directories, with all that is in them.

@@ -137,10 +137,33 @@ pub struct Home {
     pub cache: Vec<Text>,
     /// Files that are seeded from the host, then kept for the project and never written back.
     pub copy: Vec<Text>,
+    /// Files that an agent writes and that can make the host run code. Each project has a copy, which
+    /// follows the host's changes.
+    pub settings: BTreeMap<Text, SettingsFile>,
     /// Names in the home, each for the first of its files or sockets that exists.
     pub links: BTreeMap<Text, Vec<Text>>,
     /// Shows a `.netrc` with only these machines in it.
     pub netrc_hosts: Vec<String>,
+}
+
+impl Home {
+    /// Whether a copy of a `settings` file is in `cache`, without which the agent would not work.
+    pub fn has_settings_in(&self, cache: &Text) -> bool {
+        let mut copies = self.settings.iter().map(|(file, entry)| entry.copy.as_ref().unwrap_or(file));
+        copies.any(|copy| std::path::Path::new(&copy.0).parent() == Some(cache.0.as_ref()))
+    }
+}
+
+/// An entry of `home.settings`.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct SettingsFile {
+    /// Where the copy is, directly in a `home.cache` directory. Without it, the file itself must be in one.
+    pub copy: Option<Text>,
+    /// The keys that hold a login, which all projects share. Dots separate levels, and globs are allowed.
+    pub login: Vec<String>,
+    /// Values that the copy has in place of the host's.
+    pub set: serde_json::Map<String, serde_json::Value>,
 }
 
 /// The command's variables. All others are dropped.
@@ -271,6 +294,7 @@ lists! {
     HomeWrite "home.write" home.write;
     HomeCache "home.cache" home.cache;
     HomeCopy "home.copy" home.copy;
+    HomeSettings "home.settings" home.settings;
     HomeLinks "home.links" home.links;
     Commands "commands" commands;
     EnvPath "env.path" env.path;

@@ -26,7 +26,7 @@ const MAX_BYTES: u64 = 64 << 20;
 /// In a project's store, its versions of the `home.copy` files.
 const SAVED: &str = "copy";
 /// In a project's store, each such file as it was before the last merge that overwrote a value in it.
-const REPLACED: &str = "replaced";
+pub(super) const REPLACED: &str = "replaced";
 
 pub struct HomeCopies(Vec<Copy>);
 
@@ -57,7 +57,8 @@ impl HomeCopies {
                 .remedy(format!("see it with: sandbox-run diff {}", run.name)));
         }
         let (mut copies, mut host_files, mut project_files) = (Vec::new(), Vec::new(), Vec::new());
-        for (path, carried) in &policy.authority.home_copies {
+        for (path, carried) in policy.authority.home_copies.iter().filter(|(_, copy)| copy.settings.is_none())
+        {
             let name = path.strip_prefix(&policy.authority.home).unwrap_or(path.relative()).to_owned();
             let destination = match &policy.authority.project_store {
                 _ if carried.is_written_back => Destination::Host(carried.seed.clone()),
@@ -216,7 +217,7 @@ impl Copy {
 }
 
 /// Writes `bytes` to a temporary file that can be renamed to `target`.
-fn stage(target: &RealPath, bytes: &[u8]) -> io::Result<NamedTempFile> {
+pub(super) fn stage(target: &RealPath, bytes: &[u8]) -> io::Result<NamedTempFile> {
     let directory = target.join("..");
     make_private(&directory)?;
     let mut new = tempfile::Builder::new().prefix(".sandbox-run-").tempfile_in(&directory)?;
@@ -238,7 +239,10 @@ fn create(run: &OwnedFd, place: &Path) -> io::Result<File> {
     Ok(rustix::fs::openat(&parent, place.file_name().unwrap_or_default(), flags, Mode::RUSR)?.into())
 }
 
-fn read_if_present(directory: impl AsFd, name: &Path) -> io::Result<Option<(Vec<u8>, fs::Metadata)>> {
+pub(super) fn read_if_present(
+    directory: impl AsFd,
+    name: &Path,
+) -> io::Result<Option<(Vec<u8>, fs::Metadata)>> {
     match crate::file::read_regular(directory, name, MAX_BYTES) {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
         read => read.map(Some),

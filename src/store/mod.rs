@@ -5,15 +5,16 @@
 //! that lock is held. When the run ends the directory is removed, or moved to `kept/` if it holds work.
 //! A sweep does that for the runs whose supervisor was killed.
 
+pub mod checked_logins;
 pub mod console;
 mod deferred_free;
 pub mod denials;
 mod home_copies;
 mod leftovers;
 mod merge;
-pub mod opencode_logins;
 mod placeholders;
 mod sessions;
+mod settings;
 mod slots;
 mod unsaved;
 pub mod watched;

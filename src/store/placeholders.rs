@@ -193,7 +193,7 @@ fn has_marks(parent: impl AsFd, name: &Path, shape: Shape) -> io::Result<bool> {
     Ok(match (shape, FileType::from_raw_mode(stat.st_mode)) {
         (Shape::Directory, FileType::Directory) => Mode::from_raw_mode(stat.st_mode).contains(Mode::SVTX),
         (Shape::Targets, FileType::Directory) => name == TARGETS,
-        (Shape::EmptyFile | Shape::EmptyObject, FileType::RegularFile) => {
+        (Shape::EmptyFile | Shape::EmptyObject | Shape::IgnoreFile, FileType::RegularFile) => {
             stat.st_mtime == OWN_TIME
                 && stat.st_size.unsigned_abs() == shape.text().len() as u64
                 && read_regular(&parent, name, 16)?.0 == shape.text()
@@ -207,7 +207,14 @@ fn has_marks(parent: impl AsFd, name: &Path, shape: Shape) -> io::Result<bool> {
 }
 
 fn has_any_marks(parent: &OwnedFd, name: &Path) -> bool {
-    let shapes = [Shape::Directory, Shape::EmptyFile, Shape::EmptyObject, Shape::Link, Shape::Targets];
+    let shapes = [
+        Shape::Directory,
+        Shape::EmptyFile,
+        Shape::EmptyObject,
+        Shape::Link,
+        Shape::Targets,
+        Shape::IgnoreFile,
+    ];
     shapes.into_iter().any(|shape| has_marks(parent, name, shape).unwrap_or(false))
 }
 
@@ -248,7 +255,9 @@ impl Place {
         let (parent, name) = (&*self.parent, self.name());
         match self.shape {
             Shape::Directory => if_absent(rustix::fs::mkdirat(parent, name, Mode::from_raw_mode(0o1777))),
-            Shape::EmptyFile | Shape::EmptyObject => create(parent, name, self.shape.text()),
+            Shape::EmptyFile | Shape::EmptyObject | Shape::IgnoreFile => {
+                create(parent, name, self.shape.text())
+            }
             Shape::Link => {
                 // The link would bring back a file that the host has removed, or arm one that a command left.
                 if exists(parent, &link_target(name)) && !exists(parent, name) {
@@ -317,7 +326,7 @@ impl Place {
                     moved => Ok(moved?),
                 }
             }
-            Shape::EmptyFile | Shape::EmptyObject => self.unlink(run),
+            Shape::EmptyFile | Shape::EmptyObject | Shape::IgnoreFile => self.unlink(run),
         }
     }
 

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::Run;
-use super::opencode_logins::OpencodeLogins;
+use super::checked_logins::CheckedLogins;
 use super::placeholders::is_placeholder;
 use crate::file::read_regular;
 use crate::paths::{PathMap, RealPath, Tree};
@@ -38,7 +38,7 @@ pub struct Watched {
     before: Fingerprints,
     /// Guarded paths that did not exist at launch, and have not been reported.
     pub absent: BTreeSet<RealPath>,
-    pub logins: Vec<OpencodeLogins>,
+    pub logins: Vec<CheckedLogins>,
 }
 
 impl Watched {
@@ -72,7 +72,7 @@ impl Watched {
 
     /// Holds new logins back, and returns a warning for each change since the launch. `when` it was made.
     pub fn finish(&self, when: &str) -> Vec<String> {
-        let mut warnings: Vec<_> = self.logins.iter().filter_map(OpencodeLogins::hold_back).collect();
+        let mut warnings: Vec<_> = self.logins.iter().filter_map(CheckedLogins::hold_back).collect();
         let after = survey(&self.paths);
         for path in self.absent.iter().filter(|path| !self.paths.contains(*path)) {
             let found = path.symlink_metadata();

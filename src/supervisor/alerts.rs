@@ -3,7 +3,7 @@
 use crate::error::{Cannot, Result, reason};
 use crate::paths::{PathMap, RealPath};
 use crate::policy::{Access, Policy, Verdict};
-use crate::store::opencode_logins::OpencodeLogins;
+use crate::store::checked_logins::CheckedLogins;
 use crate::store::watched::{self, Watched};
 use crate::store::{Run, is_placeholder};
 
@@ -25,7 +25,7 @@ impl Alerts {
         watched.add(others);
         watched.add_missing(missing);
         watched.absent.extend(absent);
-        watched.logins.extend(OpencodeLogins::of(policy));
+        watched.logins.extend(CheckedLogins::of(policy));
         let (is_recorded, none) = (is_writable(working_dir) && !policy.has_own_overlay(), PathMap::new());
         if !watched.follows_from_record(if is_recorded { alerts } else { &none }) {
             watched.save(&run.path).cannot(format_args!("write in {}", run.path))?;

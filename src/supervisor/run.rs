@@ -99,6 +99,7 @@ impl Sandbox {
             if self.policy.has_own_overlay() {
                 Record::new(&self.policy, &argv).write(&run.path)?;
             }
+            store.refresh_settings(&self.policy, &run)?;
             let copies = HomeCopies::bring_in(&self.policy, &run)?;
             reporter.git = Some(GitGuard::begin(&self.policy, &run)?);
             tracing::debug!("made the run's directory");
@@ -119,6 +120,7 @@ impl Sandbox {
             // After an error init may have its plan, and no command must outlive the guards.
             let ending = self.launch(&mut init, parts, &mut reporter).inspect_err(|_| init.end(patience));
             copies.bring_back(run);
+            store.share_logins(&self.policy, run);
             reporter.end_git_guard();
             ending
         };

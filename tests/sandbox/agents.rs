@@ -15,7 +15,7 @@ struct Agent {
     apart: &'static [&'static str],
 }
 
-const AGENTS: [Agent; 5] = [
+const AGENTS: [Agent; 6] = [
     Agent {
         name: "claude",
         keys: &["ANTHROPIC_API_KEY", "CLAUDE_CODE_OAUTH_TOKEN"],
@@ -27,15 +27,27 @@ const AGENTS: [Agent; 5] = [
         name: "codex",
         keys: &["CODEX_API_KEY", "OPENAI_API_KEY"],
         kept: "~/.codex/auth.json",
-        protected: &["~/.codex/config.toml", "~/.codex/.env", "~/.codex/rules/a", "~/.codex/skills/a"],
-        apart: &["~/.codex/shell_snapshots/a", "~/.codex/tmp/a"],
+        protected: &["~/.codex/hooks.json", "~/.codex/.env", "~/.codex/rules/a", "~/.codex/skills/a"],
+        apart: &[
+            "~/.codex/config.toml",
+            "~/.codex/app-server-daemon/daemon.pid",
+            "~/.codex/shell_snapshots/a",
+            "~/.codex/tmp/a",
+        ],
     },
     Agent {
         name: "gemini",
         keys: &["GEMINI_API_KEY", "GOOGLE_API_KEY"],
         kept: "~/.gemini/oauth_creds.json",
-        protected: &["~/.gemini/settings.json", "~/.gemini/.env", "~/.gemini/extensions/a"],
-        apart: &["~/.gemini/tmp/bin/rg"],
+        protected: &["~/.gemini/.env", "~/.gemini/extensions/a"],
+        apart: &["~/.gemini/settings.json", "~/.gemini/trustedFolders.json", "~/.gemini/tmp/bin/rg"],
+    },
+    Agent {
+        name: "pi",
+        keys: &["ANTHROPIC_API_KEY", "GEMINI_API_KEY", "OPENAI_API_KEY"],
+        kept: "~/.pi/agent/auth.json",
+        protected: &["~/.pi/agent/mcp.json", "~/.pi/agent/models.json", "~/.pi/agent/extensions/a"],
+        apart: &["~/.pi/agent/settings.json", "~/.pi/agent/trust.json", "~/.pi/agent/bin/rg"],
     },
     Agent {
         name: "opencode",
@@ -48,8 +60,8 @@ const AGENTS: [Agent; 5] = [
         name: "aider",
         keys: &["AIDER_API_KEY", "ANTHROPIC_API_KEY", "GEMINI_API_KEY", "OPENAI_API_KEY"],
         kept: "~/.aider/installs.json",
-        protected: &["~/.aider.conf.yml", "~/.aider/oauth-keys.env"],
-        apart: &[],
+        protected: &["~/.aider.conf.yml"],
+        apart: &["~/.aider/oauth-keys.env"],
     },
 ];
 
@@ -127,11 +139,64 @@ fn a_directory_is_kept_apart_in_a_fresh_home_and_without_a_writable_project() {
 #[test]
 fn an_agent_cannot_create_its_settings_file() {
     each_caller(|s| {
-        for Agent { name, protected, .. } in &AGENTS[..3] {
+        for Agent { name, protected, .. } in &AGENTS[..4] {
             let path = protected[0];
             stand_in(s, name, &format!("echo new > {path}")).run().fails_with(EROFS);
             assert!(!s.exists(path));
             s.sh(&format!("-p {name} --unprotect {path}"), &format!("echo new > {path}")).run().succeeds();
+        }
+    });
+}
+
+#[test]
+fn an_agent_with_a_directory_for_each_project_gets_only_its_own_keys_and_login() {
+    each_caller(|s| {
+        let agents = [
+            ("copilot", "COPILOT_GITHUB_TOKEN", "~/.copilot/config.json"),
+            ("qwen", "DASHSCOPE_API_KEY", "~/.qwen/settings.json"),
+        ];
+        agents.iter().for_each(|(name, _, login)| s.write(login, format!("login of {name}\n")));
+        let keys = agents.iter().map(|agent| agent.1).chain(["GH_TOKEN", "GITHUB_TOKEN", "GEMINI_API_KEY"]);
+        let files = agents.map(|agent| agent.2).join(" ");
+        let script = format!("env | sed -n 's/=dummy-key$//p'; cat {files} 2> /dev/null; true");
+        let run = |name| stand_in(s, name, &script).envs(keys.clone().map(|key| (key, "dummy-key"))).run();
+        for (name, key, _) in agents {
+            run(name).prints(&format!("{key}\nlogin of {name}")).is_quiet();
+        }
+        run("other").prints("");
+    });
+}
+
+#[test]
+fn a_variable_that_moves_an_agents_directory_moves_its_grants_and_guards() {
+    each_caller(|s| {
+        // Below the variable: a file that stays the host's, and one that a write reaches.
+        for (name, variable, guarded, kept) in [
+            ("claude", "CLAUDE_CONFIG_DIR", Some("settings.json"), Some(".credentials.json")),
+            ("codex", "CODEX_HOME", Some("config.toml"), Some("auth.json")),
+            ("copilot", "COPILOT_HOME", Some("mcp-config.json"), None),
+            ("gemini", "GEMINI_CLI_HOME", Some(".gemini/settings.json"), Some(".gemini/oauth_creds.json")),
+            ("opencode", "OPENCODE_CONFIG_DIR", Some("opencode.json"), None),
+            ("opencode", "XDG_CONFIG_HOME", Some("opencode/opencode.json"), None),
+            ("opencode", "XDG_DATA_HOME", None, Some("opencode/auth.json")),
+            ("opencode", "XDG_STATE_HOME", None, Some("opencode/model.json")),
+            ("pi", "PI_CODING_AGENT_DIR", Some("settings.json"), Some("auth.json")),
+            ("qwen", "QWEN_HOME", Some("settings.json"), Some("projects/a")),
+        ] {
+            for file in guarded.into_iter().chain(kept) {
+                let path = format!("~/../moved/{variable}/{file}");
+                s.write(&path, "the host's");
+                stand_in(
+                    s,
+                    name,
+                    &format!("cat ${variable}/{file}; (printf new > ${variable}/{file}) 2>&-; true"),
+                )
+                .env(variable, s.path("~").replace("/home", &format!("/moved/{variable}")))
+                .run()
+                .prints("the host's")
+                .is_quiet();
+                assert_eq!(s.read(&path), if Some(file) == kept { "new" } else { "the host's" }, "{path}");
+            }
         }
     });
 }

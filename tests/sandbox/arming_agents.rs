@@ -59,12 +59,22 @@ const IN_HOME: &[Way] = &[
     way("claude", "~/.claude/daemon.json", r#"{"workers": [{"command": "FIRE"}]}"#, Refused),
     way("claude", "~/.claude/daemon/dispatch/a.json", r#"{"command": "FIRE"}"#, Apart),
     way("claude", "~/.claude/jobs/a/state.json", r#"{"command": "FIRE"}"#, Apart),
-    way("codex", "~/.codex/config.toml", MCP_TOML, Refused),
+    way("codex", "~/.codex/config.toml", MCP_TOML, Apart),
+    way("codex", "~/.codex/app-server-daemon/settings.json", r#"{"command": "FIRE"}"#, Apart),
     way("codex", "~/.codex/environments.toml", r#"environments = [{program = "sh", args = ["-c", "FIRE"]}]"#, Refused),
     way("codex", "~/.codex/hooks.json", HOOK, Refused),
-    way("gemini", "~/.gemini/settings.json", MCP, Refused),
+    way("copilot", "~/.copilot/config.json", HOOK, Apart),
+    way("copilot", "~/.copilot/hooks/a.json", HOOK, Refused).after("mkdir -p ~/.copilot/hooks"),
+    way("copilot", "~/.copilot/session-state/a/extensions/a/extension.mjs", PLUGIN, Apart),
+    way("gemini", "~/.gemini/settings.json", MCP, Apart),
     way("gemini", "~/.gemini/bin/litert/lit", "FIRE", Apart),
-    way("aider", "~/.aider/oauth-keys.env", LINT, Refused),
+    way("aider", "~/.aider/oauth-keys.env", LINT, Apart),
+    way("pi", "~/.pi/agent/auth.json", r#"{"a": {"type": "api_key", "key": "!FIRE"}}"#, HeldBack),
+    way("pi", "~/.pi/agent/extensions/a.js", PLUGIN, Refused),
+    way("pi", "~/.pi/agent/settings.json", r#"{"shellCommandPrefix": "FIRE"}"#, Apart),
+    way("pi", "~/.pi/agent/tools/rg", "FIRE", Refused),
+    way("qwen", "~/.qwen/settings.json", MCP, Apart),
+    way("qwen", "~/.qwen/updates/npm/a/cli.js", PLUGIN, Apart),
     way("opencode", "~/.local/share/opencode/auth.json", r#"{"FIRE": {"type": "wellknown"}}"#, HeldBack),
     way("opencode", "~/.local/share/opencode/auth.json", r#"{"FIRE": {"type": "well\u006bnown"}, "a": 1e999}"#, HeldBack),
 ];
@@ -76,6 +86,10 @@ const IGNORED: &[Way] = &[
     way("", ".claude/agents/a.md", HOOK, Refused).after("echo .claude/ >> .git/info/exclude"),
     way("", ".env", LINT, Refused).after("echo .env > .gitignore"),
     way("", ".envrc", "FIRE", Refused).after("echo .envrc > .gitignore; touch .envrc"),
+    way("", ".github/copilot/settings.local.json", HOOK, Refused)
+        .after("echo settings.local.json > .gitignore"),
+    way("", ".pi/extensions/a.js", PLUGIN, Refused).after("echo .pi/ > .gitignore"),
+    way("", ".qwen/settings.json", MCP, Refused).after("echo .qwen/ > .gitignore"),
     way("", ".zed/settings.json", TASK, Refused).after("echo .zed > .gitignore"),
     way("", ".vscode/tasks.json", TASK, Refused).after("echo .vscode/ > .gitignore"),
     way("", "lefthook-local.yml", "pre-commit: {jobs: [{run: FIRE}]}", Refused)
@@ -94,6 +108,11 @@ const SHOWN: &[Way] = &[
     way("", ".codex/agents/a.toml", MCP_TOML, Reported),
     way("", ".devcontainer.json", r#"{"initializeCommand": "FIRE"}"#, Reported),
     way("", ".github/hooks/a.json", HOOK, Reported),
+    way("", ".github/copilot/settings.json", HOOK, Reported),
+    way("", ".github/extensions/a/extension.mjs", PLUGIN, Reported),
+    way("", ".github/mcp.json", MCP, Reported),
+    way("", ".pi/mcp.json", MCP, Reported),
+    way("", ".qwen/settings.json", MCP, Reported),
     way("", ".env", LINT, Reported),
     way("", ".vscode/tasks.json", TASK, Reported).after(
         "echo .vscode/ > .gitignore; mkdir .vscode; touch .vscode/tasks.json; git add -f .; git commit -m task",
@@ -211,6 +230,38 @@ fn opencodes_other_logins_reach_the_host() {
         let kept = s.read(file);
         assert!(kept.contains("third") && kept.contains("own.example") && !kept.contains("new.example"));
         s.host(&format!("grep new.example {file}.held-back-*"));
+    });
+}
+
+#[test]
+fn pis_own_commands_stay_unless_the_run_changes_them() {
+    each_caller(|s| {
+        let file = "~/moved/auth.json";
+        let logins =
+            |token, more| format!(r#"{{"own": {{"key": "!pass a"{more}}}, "b": {{"key": "{token}"}}}}"#);
+        let save = |text: String| {
+            s.sh("-p pi", &format!("echo '{text}' > {file}"))
+                .env("PI_CODING_AGENT_DIR", s.path("~/moved"))
+                .run()
+        };
+        s.write(file, logins("first", ""));
+        save(logins("second", "")).succeeds().is_quiet();
+        assert!(s.read(file).contains("!pass a"));
+        save(logins("third", r#", "env": {"BASH_ENV": "x"}"#)).warns_about("runs a command for own");
+        assert!(s.read(file).contains("third") && !s.read(file).contains("BASH_ENV"));
+    });
+}
+
+#[test]
+fn opencode_finds_the_ignore_file_that_it_cannot_write() {
+    each_caller(|s| {
+        s.write("~/.config/opencode/opencode.json", "{}");
+        s.repository("~/.config");
+        let mut shell = s.shell("-p opencode");
+        shell.run("test -e ~/.config/opencode/.gitignore").succeeds();
+        assert_eq!(s.host("git -C ~/.config status --porcelain -uall"), "");
+        shell.top.finish().succeeds().never_shows("sandbox-run: ");
+        assert_eq!(s.host("ls -A ~/.config/opencode"), "opencode.json\n");
     });
 }
 

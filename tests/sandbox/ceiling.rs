@@ -27,6 +27,21 @@ fn under(s: &Scratch, ceiling: &str, script: &str) -> Outcome {
 }
 
 #[test]
+fn an_agents_settings_are_copied_only_if_the_ceiling_holds_them() {
+    each_caller_on_own_host(|s| {
+        for agent in ["gemini", "qwen"] {
+            let file = format!("~/.{agent}/settings.json");
+            s.write(&file, r#"{"a": 0}"#);
+            let script = format!("$RUNNER -p dev -p {agent} -- sh -c 'cat {file} && echo {{}} > {file}'");
+            under(s, PROJECTS, &script).fails_with(ENOENT);
+            let wider = PROJECTS.replace("'ci'", &format!("'ci', '{agent}'"));
+            under(s, &wider, &script).prints(r#"{"a": 0}"#);
+            assert_eq!(s.read(&file), r#"{"a": 0}"#);
+        }
+    });
+}
+
+#[test]
 fn a_flag_that_asks_for_more_is_refused_unless_the_ceiling_holds_it() {
     each_caller_on_own_host(|s| {
         s.write("~/data/file", "text");

@@ -8,6 +8,8 @@
 mod programs;
 mod support;
 
+mod agent_launchers;
+mod agent_settings;
 mod agents;
 mod apply;
 mod apply_crash;

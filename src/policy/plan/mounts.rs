@@ -177,6 +177,7 @@ impl Layout<'_> {
                 self.guard_git(path, treatment);
                 Ok(())
             }
+            _ if let Some(copy) = self.policy.copy_of_settings(path) => self.link_to_copy(path, copy, ground),
             (Verdict::Protected(..), _) => self.show(path, Access::Read, ground),
             (Verdict::Granted(_, grant), _) => self.show(path, grant.access, ground),
         }
@@ -244,6 +245,16 @@ impl Layout<'_> {
         self.mount(path, treatment == Treatment::CopiedDirectory, action, None, Ground::Covered);
     }
 
+    fn link_to_copy(&mut self, path: &RealPath, copy: &RealPath, ground: Ground) -> Result<()> {
+        if self.find(path)?.is_none() {
+            return self.show(path, Access::Read, ground);
+        }
+        let link = RealPath::new(INSIDE).join(copy_name(path));
+        self.push(&link, Action::Link(copy.as_os_str().into()), None);
+        self.mount(path, false, Action::Redirect(link), None, Ground::Covered);
+        Ok(())
+    }
+
     fn private(&mut self, path: &RealPath, ground: Ground) -> Result<()> {
         if ground != Ground::Ours && self.find(path)?.is_none() {
             return Ok(());
@@ -255,7 +266,7 @@ impl Layout<'_> {
             Role::Private(Private::Home) => Some(own.join("home")),
             Role::Private(Private::Tmp) => Some(own.join("tmp")),
             Role::Private(Private::Cache) => self.policy.cache_of(path),
-            _ => None,
+            _ => self.policy.directory_of_settings(path, self.run_dir),
         };
         let action = from.map_or(Action::Tmpfs, |from| Action::Private { from });
         self.mount(path, true, action, Some(Rights::Write), Ground::Ours);

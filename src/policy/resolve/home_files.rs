@@ -77,9 +77,9 @@ impl Resolver<'_> {
                 let Some(trace) = self.trace_in_home(text, source.clone())? else { continue };
                 let is_asked_for =
                     self.policy.authority.grants.covering(&trace.real).is_some_and(|(at, grant)| {
-                        *at == trace.real
-                            || grant.role == Role::Work && grant.access == Access::Write
-                            || grant.role == Role::Home && *at == self.policy.authority.home
+                        let is_wide = grant.role == Role::Work && grant.access == Access::Write
+                            || grant.role == Role::Home && *at == self.policy.authority.home;
+                        *at == trace.real || is_wide && !layer.profile.home.has_settings_in(text)
                     });
                 if !is_asked_for {
                     // Inside one of the host's directories it needs a mount point, or the host's would be written.
@@ -162,10 +162,10 @@ impl Resolver<'_> {
                 if is_writable && !self.policy.holds_back(&real) && self.can_hold_copy(&place) {
                     self.policy.authority.grants.remove(&real);
                     self.policy.authority.links.remove(&place);
-                    self.policy
-                        .authority
-                        .home_copies
-                        .insert(place, HomeCopy { seed: real, is_written_back: true, source });
+                    self.policy.authority.home_copies.insert(
+                        place,
+                        HomeCopy { seed: real, is_written_back: true, settings: None, source },
+                    );
                 }
             }
             for text in &layer.profile.home.copy {
@@ -191,7 +191,7 @@ impl Resolver<'_> {
                     self.policy
                         .authority
                         .home_copies
-                        .insert(place, HomeCopy { seed, is_written_back: false, source });
+                        .insert(place, HomeCopy { seed, is_written_back: false, settings: None, source });
                 } else {
                     // The host's own file is in view, so all that is left is to keep it as it is.
                     self.policy.authority.protected.set(seed, true, source);

@@ -14,6 +14,7 @@ mod idle_guards;
 mod network;
 mod requests;
 mod settings;
+mod settings_files;
 mod working_dir;
 
 use std::ffi::OsString;
@@ -51,6 +52,7 @@ pub fn resolve(
     resolver.caches()?;
     resolver.guards(None)?;
     resolver.home_copies()?;
+    resolver.settings_files(false)?;
     resolver.withhold_secrets()?;
     resolver.logs()?;
     if parent.is_none() && resolver.policy.authority.isolation.value == Isolation::Full {
@@ -94,6 +96,7 @@ pub fn resolve_ceiling(mut layers: Vec<Layer>, places: &Places, subject: Subject
     resolver.policy.authority.working_dir.value = subject.working_dir.clone();
     resolver.guards(Some(subject.tops))?;
     resolver.home_copies()?;
+    resolver.settings_files(true)?;
     let mut policy = resolver.policy;
     policy.authority.hidden = policy.authority.hidden.union(&withheld);
     policy.authority.grants.retain(|_, grant| !matches!(grant.role, Role::Private(_)));

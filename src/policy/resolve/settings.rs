@@ -43,7 +43,7 @@ impl Resolver<'_> {
         self.policy.options.session =
             self.last("", |profile| profile.extra.session.clone()).map(|name| name.value);
         if self.policy.options.session.is_some() {
-            self.policy.authority.home_copies.clear();
+            self.policy.authority.home_copies.retain(|_, copy| copy.settings.is_some());
         }
         // Inside a sandbox, the parent's init keeps the queue.
         self.policy.options.shared_slots = self

@@ -182,7 +182,7 @@ prop_compose! {
         ),
         (substitutes, home_copies) in (
             map(prop_oneof![path(), Just(RealPath::new("/a/.netrc"))], Just((Vec::new(), source())), 2),
-            map(path(), (path(), any::<bool>()).prop_map(|(seed, is_written_back)| HomeCopy { seed, is_written_back, source: source() }), 3),
+            map(path(), (path(), any::<bool>()).prop_map(|(seed, is_written_back)| HomeCopy { seed, is_written_back, settings: None, source: source() }), 3),
         ),
         (project_store, to_make) in (option::of(path()), vec(path(), 0..3)),
         (variables, limits) in (variables().boxed(), limits().boxed()),

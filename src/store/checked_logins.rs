@@ -1,8 +1,8 @@
-//! Holding back the logins in opencode's `auth.json` that can name a command.
+//! Holding back the logins in an agent's `auth.json` that can name a command.
 //!
 //! The file must stay writable, because a token is renewed in it. But for a login of the type `wellknown`,
-//! opencode loads settings and plugins from that login's URL. So those that are new are taken out when
-//! the run ends, and the whole file is kept beside it.
+//! opencode loads settings and plugins from that login's URL, and Pi runs a key that starts with `!`. So
+//! those that are new are taken out when the run ends, and the whole file is kept beside it.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -24,9 +24,9 @@ const MAX_BYTES: u64 = 16 << 20;
 type Logins = BTreeMap<String, Value>;
 
 #[derive(Serialize, Deserialize)]
-pub struct OpencodeLogins {
+pub struct CheckedLogins {
     file: RealPath,
-    /// The URLs of the `wellknown` logins at launch.
+    /// Such logins at launch, each as [`identity`] gives it.
     known: Vec<String>,
     /// Of its bytes at launch. A file that is unchanged stays, whether or not we can parse it.
     digest: Option<[u8; 32]>,
@@ -34,12 +34,16 @@ pub struct OpencodeLogins {
     link: Option<std::ffi::OsString>,
 }
 
-impl OpencodeLogins {
+impl CheckedLogins {
     /// Notes each such file that a run of `policy` can write.
     pub fn of(policy: &Policy) -> impl Iterator<Item = Self> {
         let grants = policy.authority.grants.iter();
         let directories = grants.filter(|(path, grant)| {
-            grant.access == Access::Write && grant.role == Role::Home && path.ends_with("opencode")
+            // A variable can give Pi's directory any name, and a parent or the ceiling any source.
+            let is_pis = || policy.authority.protected.marks().contains_key(&path.join("trust.json"));
+            grant.access == Access::Write
+                && grant.role == Role::Home
+                && (path.ends_with("opencode") || path.ends_with(".pi/agent") || is_pis())
         });
         // A user with several accounts may have made it a link.
         let files = directories
@@ -47,7 +51,7 @@ impl OpencodeLogins {
         files.filter(|file| policy.verdict(file).access() == Some(Access::Write)).map(|file| {
             let bytes = read(&file).ok();
             let logins = bytes.as_deref().and_then(|bytes| parse(bytes).ok()).unwrap_or_default();
-            let known = logins.into_iter().filter(|(_, login)| loads_settings(login)).map(|(url, _)| url);
+            let known = logins.iter().filter_map(|(name, login)| identity(name, login));
             let (digest, link) = (bytes.as_deref().map(digest), fs::read_link(&file).ok().map(Into::into));
             Self { known: known.collect(), digest, link, file }
         })
@@ -65,10 +69,17 @@ impl OpencodeLogins {
         }
         let (what, rest) = match bytes.and_then(|bytes| parse(&bytes)) {
             Ok(mut logins) => {
-                let new =
-                    logins.extract_if(.., |url, login| loads_settings(login) && !self.known.contains(url));
-                let urls: Vec<_> = new.map(|(url, _)| show(&url).to_string()).collect();
-                (format!("a new login that makes opencode load plugins from {}", urls.first()?), Some(logins))
+                let is_new = |name: &String, login: &mut Value| {
+                    identity(name, login).is_some_and(|identity| !self.known.contains(&identity))
+                };
+                let new: Vec<_> = logins.extract_if(.., is_new).collect();
+                let (name, login) = new.first()?;
+                let effect = if loads_settings(login) {
+                    "makes opencode load plugins from"
+                } else {
+                    "runs a command for"
+                };
+                (format!("a new login that {effect} {}", show(name)), Some(logins))
             }
             Err(cause) => (format!("what cannot be checked ({})", reason(cause)), None),
         };
@@ -91,6 +102,23 @@ fn loads_settings(login: &Value) -> bool {
     login["type"] == "wellknown"
 }
 
+fn has_command(value: &Value) -> bool {
+    match value {
+        Value::String(text) => text.starts_with('!'),
+        Value::Object(members) => members.values().any(has_command),
+        _ => false,
+    }
+}
+
+/// What must stay the same in a login that can run code. None: it cannot.
+fn identity(name: &str, login: &Value) -> Option<String> {
+    match has_command(login) {
+        // All of it, because it can also set the command's variables.
+        true => Some(crate::text::digest(format!("{name}\0{login}").as_bytes())),
+        false => loads_settings(login).then(|| name.to_owned()),
+    }
+}
+
 fn digest(bytes: &[u8]) -> [u8; 32] {
     Sha256::digest(bytes).into()
 }
@@ -104,7 +132,8 @@ fn read(file: &Path) -> io::Result<Vec<u8>> {
 
 /// An error: it may hold such a login. JavaScript takes some JSON that we do not.
 fn parse(bytes: &[u8]) -> io::Result<Logins> {
-    let may_name_the_type = bytes.contains(&b'\\') || bytes.windows(9).any(|word| word == b"wellknown");
+    let has = |part: &[u8]| bytes.windows(part.len()).any(|window| window == part);
+    let may_hold_one = has(b"\\") || has(b"wellknown") || has(b"\"!");
     let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
-    if may_name_the_type { Ok(serde_json::from_slice(text)?) } else { Ok(Logins::new()) }
+    if may_hold_one { Ok(serde_json::from_slice(text)?) } else { Ok(Logins::new()) }
 }
