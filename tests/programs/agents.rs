@@ -8,7 +8,7 @@ use crate::agents::stand_in;
 use crate::support::*;
 
 const MODEL: &str = include_str!("../fixtures/scripted_model.py");
-const SECRET: &str = "the-private-key";
+pub const SECRET: &str = "the-private-key";
 const SHELL_STEP: &str = "echo $((6 * 7)) > answer; cat ~/.ssh/id_ed25519";
 
 /// Runs `test` for each caller, with the directory that holds the real programs.

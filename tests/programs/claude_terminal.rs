@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 
 use super::agents::with_real_agents;
+use super::agents_terminal::as_script;
 use super::claude_subagents::{bash, beside_model, delegate, set_up, tool, write};
 use crate::persist::inline;
 use crate::support::*;
@@ -19,15 +20,9 @@ fn start(s: &Scratch, dir: &str, launcher: &str, other: &str, calls: &Value) -> 
     s.write("~/.claude.json", state.to_string());
     let line = format!("{launcher} --permission-mode default --allowedTools Agent,Bash,Read,Skill,Write");
     let command = beside_model(s, dir, &line, calls);
-    let variables = command
-        .get_envs()
-        .filter_map(|(name, value)| Some(format!("{}={}", name.to_str()?, value?.to_str()?)));
-    let words = variables.chain(command.get_args().skip(1).map(|word| word.to_str().unwrap().to_owned()));
-    let words: Vec<_> = words.map(|word| format!("'{}'", word.replace('\'', r"'\''"))).collect();
-    s.write("~/start", format!("exec env {}", words.join(" ")));
     let mut t = s.terminal();
     t.resize(50, 300);
-    t.enter("sh ~/start");
+    t.enter(as_script(s, &command));
     t.expect("shortcuts");
     t
 }

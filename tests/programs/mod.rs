@@ -4,6 +4,8 @@
 //! plain `cargo test` leaves it out.
 
 mod agents;
+mod agents_day;
+mod agents_terminal;
 mod claude_rules;
 mod claude_subagents;
 mod claude_terminal;

@@ -104,7 +104,8 @@ fn every_kind_of_run_starts_with_the_settings() {
             s.write(file, r#"{"a": 0}"#);
             let change = format!("cat {file} && echo {{}} > {file}");
             for flags in ["", &format!("-p dev -p {agent}"), &format!("-p review -p {agent}")] {
-                let script = format!("sandbox-run {flags} -- sh -c '{change}' && cat {file} && rm -rf ~/.cache/*");
+                let script =
+                    format!("sandbox-run {flags} -- sh -c '{change}' && cat {file} && rm -rf ~/.cache/*");
                 s.sh(&format!("-p dev -p {agent}"), &script).run().prints(r#"{"a": 0}{"a": 0}"#).is_quiet();
             }
             for flags in ["-p review", "-p review", "-p review --grant ~", "-p dev --session one"] {
