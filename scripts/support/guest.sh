@@ -37,6 +37,7 @@ initramfs() {
     # What guest-init loads, with all that it depends on.
     local modules='/(drivers/virtio|net/9p|fs/(9p|netfs|fscache|overlayfs|ext4|jbd2))/'
     modules+='|/(vsock|af_alg|virtio_blk|mbcache|crc16|crc32c_generic)\.ko'
+    modules+='|/(nfnetlink|nf_(tables|nat|conntrack|defrag_ipv[46])|nft_(chain_nat|redir|ct)|libcrc32c)\.ko'
     mkdir -p "$2"/{bin,lib/modules,modules}
     install scripts/support/guest-init "$2/init"
     install "$(command -v busybox)" "$2/bin"

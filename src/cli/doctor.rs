@@ -71,15 +71,20 @@ pub fn run(json: bool) -> Result<u8> {
         }
     };
     let kernel = rustix::system::uname().release().to_string_lossy().into_owned();
-    let report = Report {
-        ok: checks.iter().all(|check| check.ok),
-        kernel,
-        landlock_abi: abi.unwrap_or(0),
-        checks,
-        gaps,
-    };
+    let ok = checks.iter().all(|check| check.ok);
+    // A run does without it. Inside a sandbox we could make no network to try it in.
+    checks.extend((ok && !Places::find().inside).then(transparent_proxy));
+    let report = Report { ok, kernel, landlock_abi: abi.unwrap_or(0), checks, gaps };
     if json { print_json(&report) } else { print(render(&report)) }?;
     Ok(u8::from(!report.ok))
+}
+
+fn transparent_proxy() -> Check {
+    let outcome = crate::network::try_redirection().map_err(|error| {
+        Error::new(format!("in proxy mode, only programs that use the proxy variables reach a host: {error}"))
+            .remedy("load the kernel's modules: modprobe -a nft_chain_nat nft_redir nft_ct")
+    });
+    Check::new("transparent-proxy", outcome.map(|()| "DNS and plain TCP in proxy mode".to_owned()))
 }
 
 /// A real launch, so that `doctor` and a failed run give the same diagnosis.
@@ -106,7 +111,8 @@ fn render(report: &Report) -> String {
         rows.extend(remedy.map(|remedy| [String::new(), String::new(), format!("remedy: {remedy}")]));
     };
     for check in &report.checks {
-        add(if check.ok { "ok" } else { "FAILED" }, check.name, &check.detail, check.remedy.as_deref());
+        let failed = if report.ok { "missing" } else { "FAILED" };
+        add(if check.ok { "ok" } else { failed }, check.name, &check.detail, check.remedy.as_deref());
     }
     for gap in &report.gaps {
         add("gap", &gap.name, gap.detail, Some(gap.remedy));

@@ -72,7 +72,7 @@ pub struct Options {
     /// The network: host, proxy (allowed hosts only), or none but a private loopback
     #[arg(long, value_name = "MODE", hide_possible_values = true)]
     net: Option<Network>,
-    /// Let the command reach a host or `*.domain`, and only such ones; implies --net proxy
+    /// Let the command reach a host, `*.domain` or `10.0.0.0/8`, and only such ones; implies --net proxy
     #[arg(long, value_name = "HOST[:PORT]")]
     allow_host: Vec<Rule>,
     /// Keep the command from a host that is otherwise allowed

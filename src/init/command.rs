@@ -42,7 +42,8 @@ impl Sandbox {
     ) -> Result<Result<Pid, Ending>> {
         // It stays out of Landlock, which would keep it from reading the paths in the command's memory.
         let observe = |ours: &Channel| (self.config.observer)(ours, &self.policy);
-        let observer = || fork_with(&[CAP_SYS_PTRACE, CAP_DAC_READ_SEARCH], self.policy.as_raw_fd(), observe);
+        let observer =
+            || fork_with(&[CAP_SYS_PTRACE, CAP_DAC_READ_SEARCH], &[self.policy.as_raw_fd()], observe);
         let observer = self.launch.plan.observed.as_ref().map(|_| observer()).transpose()?.map(|it| it.1);
         let (launch, proxy, terminal) = (&self.launch, self.proxy.as_ref(), self.terminal.as_ref());
         let start =
@@ -64,14 +65,14 @@ impl Sandbox {
     }
 }
 
-/// Runs `work` in a process that has only these `capabilities`, the descriptor `kept`, and a channel to us.
+/// Runs `work` in a process that has only these `capabilities`, the descriptors in `kept`, and a channel to us.
 pub fn fork_with(
     capabilities: &[Capability],
-    kept: RawFd,
+    kept: &[RawFd],
     work: impl FnOnce(&Channel) -> Option<()>,
 ) -> Result<(Pid, Channel)> {
     let (ours, theirs) = Channel::pair()?;
     let child = || u8::from(capabilities::keep_only(capabilities).is_err() || work(&theirs).is_none());
-    let forked = process::fork(CloneFlags::empty(), &[theirs.as_raw_fd(), kept], child);
+    let forked = process::fork(CloneFlags::empty(), &[&[theirs.as_raw_fd()], kept].concat(), child);
     forked.cannot("start a process in the sandbox").map(|pid| (pid, ours))
 }

@@ -53,8 +53,8 @@ pub struct Config {
     pub command: fn(&BeforeExec, &command::Confined<'_>) -> Result<Ending>,
     /// Gets its channel, and the policy's blob.
     pub observer: fn(&Channel, &OwnedFd) -> Option<()>,
-    /// Gets its channel, the supervisor's, and the plan. See `network`.
-    pub network: fn(&Channel, &Channel, &crate::protocol::plan::Plan) -> Option<()>,
+    /// Gets its channel, the supervisor's, the plan, and a writable `/proc`. See `network`.
+    pub network: fn(&Channel, &Channel, &crate::protocol::plan::Plan, &OwnedFd) -> Option<()>,
 }
 
 /// What a sub-agent's init takes over from its parent's.

@@ -77,8 +77,13 @@ pub fn launch(
     let (view, listener) = view.unzip();
     (view.is_some() && plan.own_network && !has_network).then(make_network).transpose()?;
     // It works while we mount.
-    let set_up = |ours: &Channel| (config.network)(ours, supervisor, plan);
-    let network = || fork_with(&[CAP_NET_ADMIN, CAP_NET_BIND_SERVICE], supervisor.as_raw_fd(), set_up);
+    let network = || {
+        let proc =
+            parent.as_ref().map_or_else(|| open(&outside, &RealPath::new("/proc")), |it| it.proc.try_clone());
+        let proc = proc.cannot("open /proc")?;
+        let set_up = |ours: &Channel| (config.network)(ours, supervisor, plan, &proc);
+        fork_with(&[CAP_NET_ADMIN, CAP_NET_BIND_SERVICE], &[supervisor.as_raw_fd(), proc.as_raw_fd()], set_up)
+    };
     let network = (view.is_some() && plan.proxy_ports.is_some()).then(network).transpose()?;
     let mut guards = Guards::default();
     if let Some(view) = &view {

@@ -13,6 +13,7 @@ use super::Sourced;
 use super::filter::Filter;
 use super::host::{Host, Rule, Target, special_kind};
 use super::limits::Timeout;
+use super::resolver::STAND_INS;
 use crate::paths::RealPath;
 use crate::text::{quote, show};
 
@@ -58,9 +59,22 @@ pub struct Refusal {
     pub need: Option<Rule>,
 }
 
+impl Refusal {
+    /// Only a lookup calls for a rule without a port.
+    fn is_lookup(&self) -> bool {
+        self.need.as_ref().is_some_and(|rule| rule.port().is_none())
+    }
+
+    /// What was asked for.
+    pub fn subject(&self) -> String {
+        if self.is_lookup() { self.target.host.to_string() } else { self.target.to_string() }
+    }
+}
+
 impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "a connection to {} was denied: {}", self.target, show(&self.reason))?;
+        let attempt = if self.is_lookup() { "a lookup of" } else { "a connection to" };
+        write!(f, "{attempt} {} was denied: {}", self.subject(), show(&self.reason))?;
         self.need
             .iter()
             .try_for_each(|rule| write!(f, "; allow it with: --allow-host {}", quote(&rule.to_string())))
@@ -87,6 +101,10 @@ impl Egress {
         if let Some(index) = find(&self.deny) {
             return Err(denied_by(&self.deny[index], target));
         }
+        if matches!(target.host, Host::Address(IpAddr::V4(address)) if STAND_INS.contains(&address)) {
+            let reason = "it stands for no name that was looked up in this sandbox".to_owned();
+            return Err(Refusal { target: target.clone(), reason, need: None });
+        }
         if find(&self.allow).is_none() {
             let reason = "it is not on the list of allowed hosts".to_owned();
             return Err(Refusal { target: target.clone(), reason, need: Some(asked) });
@@ -102,6 +120,19 @@ impl Egress {
         }
     }
 
+    /// As [`Self::admit`], for a name whose port is not known yet. Any allowed port will do.
+    pub fn admit_name(&self, host: &Host) -> Result<(), Refusal> {
+        let at = |port| Target { host: host.clone(), port };
+        // A port that no rule names stands for all such ports.
+        let named = || self.allow.iter().chain(&self.deny).filter_map(|rule| rule.value.port());
+        let other = (1..=u16::MAX).find(|port| named().all(|named| named != *port));
+        if named().chain(other).any(|port| self.admit(&at(port)).is_ok()) {
+            return Ok(());
+        }
+        self.admit(&at(443))
+            .map_err(|refusal| Refusal { need: refusal.need.map(|_| Rule::from(host)), ..refusal })
+    }
+
     /// Checks an address that an admitted `target` resolved to.
     pub fn admit_address(&self, target: &Target, address: IpAddr) -> Result<(), Refusal> {
         let address = address.to_canonical();
@@ -109,8 +140,9 @@ impl Egress {
         if let Some(rule) = self.deny.iter().find(names_it) {
             return Err(denied_by(rule, target));
         }
+        let opens_it = |rule, kind| names_it(&rule) && rule.value.special_kind() == Some(kind);
         match special_kind(address) {
-            Some(kind) if !self.allow.iter().any(|rule| names_it(&rule)) => Err(Refusal {
+            Some(kind) if !self.allow.iter().any(|rule| opens_it(rule, kind)) => Err(Refusal {
                 target: target.clone(),
                 reason: format!("{address} is a {kind} address, and no rule names it"),
                 need: Some((&Target { host: Host::Address(address), port: target.port }).into()),

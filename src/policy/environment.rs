@@ -126,6 +126,8 @@ fn proxy_variables(policy: &Policy, env: &Environment) -> Vec<(String, String)> 
     variables.push(("NODE_USE_ENV_PROXY".into(), "1".into()));
     if policy.authority.substitutes.contains_key(Path::new(INSIDE_CERTIFICATES)) {
         variables.extend(CERTIFICATE_VARIABLES.map(|name| (name.into(), INSIDE_CERTIFICATES.into())));
+        let own = env.get(OsStr::new("JAVA_TOOL_OPTIONS")).and_then(|options| options.value.to_str());
+        variables.push(("JAVA_TOOL_OPTIONS".into(), super::java_trust::options(own)));
     }
     variables
 }

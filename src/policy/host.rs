@@ -4,6 +4,7 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::str::FromStr;
 
+use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -119,6 +120,8 @@ enum Pattern {
     /// Every name below this one, which starts with its dot.
     Below(String),
     Exact(Host),
+    /// More than one address. It is written with its first.
+    Range(IpNet),
 }
 
 impl Pattern {
@@ -128,12 +131,36 @@ impl Pattern {
             (Self::Below(domain), Self::Below(name) | Self::Exact(Host::Name(name))) => {
                 name.ends_with(domain)
             }
+            (Self::Range(range), Self::Range(inner)) => range.contains(inner),
+            (Self::Range(range), Self::Exact(Host::Address(address))) => range.contains(address),
             _ => self == other,
         }
     }
+
+    /// `address/bits`
+    fn range(address: &str, bits: &str) -> Result<Self, &'static str> {
+        let bare = address.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(address);
+        let address: IpAddr = bare.parse().or(Err("write a host or a range of addresses, not a URL"))?;
+        let range = bits
+            .parse()
+            .ok()
+            .filter(|_| !bits.starts_with('+'))
+            .and_then(|bits| IpNet::new(address, bits).ok());
+        let range = range.ok_or("a range's length is a number up to 32, or 128 for IPv6")?;
+        if range != range.trunc() {
+            return Err("a range is written with its first address");
+        }
+        // An IPv4 address has one form, also where it is written as an IPv6 one.
+        let range = match address.to_canonical() {
+            mapped if mapped != address => IpNet::new_assert(mapped, range.prefix_len() - 96),
+            _ => range,
+        };
+        let is_one = range.prefix_len() == range.max_prefix_len();
+        Ok(if is_one { Self::Exact(Host::Address(range.addr())) } else { Self::Range(range) })
+    }
 }
 
-/// A name, `*.name`, `*` or an address, and perhaps `:PORT`.
+/// A name, `*.name`, `*`, an address or a range such as `10.0.0.0/8`, and perhaps `:PORT`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String", into = "String")]
 #[schemars(with = "String", inline)]
@@ -164,13 +191,55 @@ impl Rule {
         if let Pattern::Exact(host) = &self.pattern { Some(host) } else { None }
     }
 
-    /// Whether it names this very address, or `localhost` for a loopback one.
+    /// Whether it is about the addresses that names resolve to.
+    pub fn is_about_addresses(&self) -> bool {
+        matches!(self.pattern, Pattern::Range(_) | Pattern::Exact(Host::Address(_)))
+            || self.host().is_some_and(Host::is_loopback)
+    }
+
+    /// The kind of special address that allowing it opens, if any. A range that also holds public addresses
+    /// opens none, so `0.0.0.0/0` leads neither to the host's loopback nor to a cloud's metadata.
+    pub fn special_kind(&self) -> Option<&'static str> {
+        match &self.pattern {
+            Pattern::Exact(Host::Address(address)) => special_kind(*address),
+            Pattern::Exact(name) => name.is_loopback().then_some("loopback"),
+            // The widest ranges begin and end with reserved addresses, and have the internet in between.
+            Pattern::Range(range) => special_kind(range.network())
+                .filter(|kind| range.prefix_len() >= 3 && special_kind(range.broadcast()) == Some(kind)),
+            Pattern::Any | Pattern::Below(_) => None,
+        }
+    }
+
+    /// Whether allowing it allows all that allowing `other` does.
+    pub fn opens(&self, other: &Self) -> bool {
+        self.covers(other) && other.special_kind().is_none_or(|kind| self.special_kind() == Some(kind))
+    }
+
+    /// Whether a run that it bounds may allow `other`. Under `*` a run may name any address.
+    pub fn permits(&self, other: &Self) -> bool {
+        if self.pattern == Pattern::Any { self.covers(other) } else { self.opens(other) }
+    }
+
+    /// The addresses that a command may dial under it. The loopback ones are the sandbox's own.
+    pub fn routes(&self) -> Vec<IpNet> {
+        match self.pattern {
+            _ if self.special_kind() == Some("loopback") => Vec::new(),
+            Pattern::Any => vec![Ipv4Net::default().into(), Ipv6Net::default().into()],
+            Pattern::Range(range) => vec![range],
+            Pattern::Exact(Host::Address(address)) => vec![address.into()],
+            Pattern::Exact(Host::Name(_)) | Pattern::Below(_) => Vec::new(),
+        }
+    }
+
+    /// Whether it names this very address, a range with it, or `localhost` for a loopback one.
     pub fn names(&self, address: IpAddr, port: u16) -> bool {
-        let is_it = |host: &Host| match host {
-            Host::Address(named) => *named == address,
-            Host::Name(_) => host.is_loopback() && address.is_loopback(),
+        let is_it = match &self.pattern {
+            Pattern::Range(range) => range.contains(&address),
+            Pattern::Exact(Host::Address(named)) => *named == address,
+            Pattern::Exact(name) => name.is_loopback() && address.is_loopback(),
+            Pattern::Any | Pattern::Below(_) => false,
         };
-        self.host().is_some_and(is_it) && self.port.is_none_or(|own| own == port)
+        is_it && self.port.is_none_or(|own| own == port)
     }
 }
 
@@ -191,6 +260,13 @@ impl FromStr for Rule {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let parse = || {
+            if let Some((address, rest)) = text.split_once('/') {
+                // The brackets of an IPv6 range may go around all of it.
+                let (bits, port) = split_port(rest)?;
+                let around = address.strip_prefix('[').zip(bits.strip_suffix(']'));
+                let (address, bits) = around.unwrap_or((address, bits));
+                return Ok(Self { pattern: Pattern::range(address, bits)?, port });
+            }
             let (host, port) = split_port(text)?;
             let pattern = match host.strip_prefix("*.").map(Host::from_str) {
                 _ if host == "*" => Pattern::Any,
@@ -210,6 +286,7 @@ impl fmt::Display for Rule {
             Pattern::Any => f.write_str("*"),
             Pattern::Below(domain) => write!(f, "*{domain}"),
             Pattern::Exact(host) => host.fmt(f),
+            Pattern::Range(range) => write!(f, "{}/{}", Host::Address(range.addr()), range.prefix_len()),
         }?;
         self.port.iter().try_for_each(|port| write!(f, ":{port}"))
     }
@@ -274,6 +351,39 @@ mod tests {
     }
 
     #[test]
+    fn a_range_matches_its_addresses_and_has_one_form() {
+        assert!(matches("10.0.0.0/8", "10.255.0.1") && matches("fd00::/8:22", "[fd12::1]:22"));
+        for (rule, target) in
+            [("10.0.0.0/8", "11.0.0.0"), ("10.0.0.0/8:22", "10.0.0.1"), ("::/0", "192.0.2.1")]
+        {
+            assert!(!matches(rule, target), "{rule}");
+        }
+        for (text, form) in [
+            ("[FD00::/8]:22", "[fd00::]/8:22"),
+            ("[fd00::]/8", "[fd00::]/8"),
+            ("::ffff:10.0.0.0/104", "10.0.0.0/8"),
+            ("192.0.2.1/32:80", "192.0.2.1:80"),
+        ] {
+            assert_eq!(text.parse::<Rule>().unwrap().to_string(), form);
+        }
+        for text in
+            ["10.0.0.1/8", "10.0.0.0/33", "10.0.0.0/", "10/8", "10.0.0.0/+8", "a/8", "::/0:0", "::/8/8"]
+        {
+            assert!(text.parse::<Rule>().is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_range_opens_special_addresses_only_if_it_holds_no_public_one() {
+        let kind = |rule: &str| rule.parse::<Rule>().unwrap().special_kind();
+        assert_eq!(["10.0.0.0/8", "172.16.0.0/12", "fc00::/7"].map(kind), [Some("private"); 3]);
+        for rule in ["0.0.0.0/0", "192.0.0.0/2", "192.0.0.0/3", "10.0.0.0/7", "168.63.0.0/16", "::/0", "::/2"]
+        {
+            assert_eq!(kind(rule), None, "{rule}");
+        }
+    }
+
+    #[test]
     fn what_a_resolver_might_read_otherwise_is_no_host() {
         for text in [
             "",
@@ -324,8 +434,8 @@ mod tests {
 
         #[test]
         fn the_meet_matches_exactly_what_both_do(
-            rules in prop::array::uniform2(r"(\*|(\*\.)?([ab]\.){0,2}a)(:[12])?"),
-            target in r"([ab]\.){0,3}a:[12]",
+            rules in prop::array::uniform2(r"(\*|(\*\.)?([ab]\.){0,2}a|1\.0\.0\.([04]/3[0-2]|0/29))(:[12])?"),
+            target in r"(([ab]\.){0,3}a|1\.0\.0\.[0-8]):[12]",
         ) {
             let [a, b] = rules.each_ref().map(|rule| rule.parse::<Rule>().unwrap());
             let by_meet = a.meet(&b).is_some_and(|met| matches(&met.to_string(), &target));

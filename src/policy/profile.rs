@@ -182,7 +182,7 @@ pub struct Env {
 #[serde(default, deny_unknown_fields)]
 pub struct NetworkTable {
     pub mode: Option<Network>,
-    /// The hosts that the proxy leads to: `name`, `*.name`, `*` or an address, and perhaps `:PORT`.
+    /// The hosts that the proxy leads to: `name`, `*.name`, `*`, an address or a range, and perhaps `:PORT`.
     pub allow: Vec<Rule>,
     /// Hosts that it never leads to.
     pub deny: Vec<Rule>,

@@ -28,6 +28,8 @@ pub struct Plan {
     pub own_network: bool,
     /// The loopback ports to listen on for the proxy, and whether for IPv6 too. None if there is no proxy.
     pub proxy_ports: Option<Vec<(u16, bool)>>,
+    /// In proxy mode.
+    pub redirection: Option<Redirection>,
     pub filter: Program,
     /// Announces calls to the observer, for `--watch` and `learn`.
     pub observed: Option<Program>,
@@ -37,6 +39,15 @@ pub struct Plan {
     pub tmpfs_bytes: u64,
     pub max_concurrent: u32,
     pub max_depth: u32,
+}
+
+/// What leads to the proxy besides its own port and the stand-in addresses.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Redirection {
+    /// Each range, as its first address and the length of its prefix.
+    pub routes: Vec<(std::net::IpAddr, u8)>,
+    /// There is no `resolv.conf` to cover, so resolvers ask 127.0.0.1.
+    pub resolves_on_loopback: bool,
 }
 
 /// One change to the view.
@@ -93,7 +104,7 @@ pub enum Action {
     Proc(Access),
     Devpts,
 
-    /// Mounts the link that is at this path of the view over a file. A sub-agent's plan can have it.
+    /// Mounts the link or file that is at this path of the view over a file. A sub-agent's plan can have it.
     Redirect(RealPath),
 }
 

@@ -208,7 +208,11 @@ fn filter(looks_up_names: bool) -> Result<BpfProgram, BackendError> {
         (SYS_clone, masked(0, CLONE_THREAD, CLONE_THREAD)?),
         (SYS_fcntl, one_of(1, &[F_GETFD, F_SETFD, F_GETFL, F_SETFL, F_DUPFD, F_DUPFD_CLOEXEC])?),
         // Standard error may be the caller's terminal, so no terminal request is allowed.
-        (SYS_ioctl, one_of(1, &[FIONBIO as c_int, FIONREAD as c_int, SIOCGIFINDEX as c_int])?),
+        // We can add a route only to the sandbox's network, whose user namespace our user owns.
+        (
+            SYS_ioctl,
+            one_of(1, &[FIONBIO as c_int, FIONREAD as c_int, SIOCGIFINDEX as c_int, SIOCADDRT as c_int])?,
+        ),
         (SYS_prctl, one_of(0, &[PR_SET_NAME, PR_GET_NAME])?),
         (SYS_prlimit64, vec![SeccompRule::new(vec![no_new_limit])?]),
         // `abort` signals its own thread.

@@ -1,4 +1,4 @@
-//! The only way out of a private network: HTTP, CONNECT and SOCKS5 to allowed hosts, with
+//! The only way out of a private network: HTTP, CONNECT, SOCKS5 and plain TCP to allowed hosts, with
 //! credentials added on the way, and forwarded loopback ports.
 //!
 //! It runs in a process of its own, on one thread but for name lookups, and is confined
@@ -9,6 +9,7 @@ mod body;
 pub mod client;
 mod confine;
 mod dial;
+mod dns;
 mod forward;
 mod inspect;
 mod limits;
@@ -25,14 +26,17 @@ pub mod secret;
 mod serve;
 mod socks;
 mod tls;
+mod transparent;
 
-use std::cell::OnceCell;
-use std::net::TcpListener;
+use std::cell::{OnceCell, RefCell};
+use std::net::{TcpListener, UdpSocket};
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use http_body_util::{BodyExt, Limited};
 use hyper::StatusCode;
+use rustix::net::SocketType;
+use rustix::net::sockopt::socket_type;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 
@@ -41,6 +45,7 @@ use tokio::task::spawn_local;
 pub use self::audit::CredentialUse;
 use self::audit::Unanswered;
 use self::dial::Upstream;
+use self::dns::StandIns;
 pub use self::inspect::RequestRefusal;
 use self::limits::ConnectionLimit;
 use self::renewal::Renewals;
@@ -133,6 +138,9 @@ pub struct Proxy {
     trust: Trust,
     /// Each listener outside, with the port inside that it leads to.
     published: Vec<(TcpListener, u16)>,
+    stand_ins: RefCell<StandIns>,
+    /// Our listeners inside, if the kernel turns plain connections to them.
+    redirected_to: Vec<TcpListener>,
     connections: ConnectionLimit,
     /// Where each [`Report`] goes.
     supervisor: OnceCell<AsyncChannel>,
@@ -175,6 +183,8 @@ impl Proxy {
             unanswered: Unanswered::default(),
             trust,
             published: ports::take(&policy.authority.egress.publish)?,
+            stand_ins: RefCell::default(),
+            redirected_to: Vec::new(),
             connections: ConnectionLimit::new(capacity),
             supervisor: OnceCell::new(),
         })
@@ -189,7 +199,7 @@ impl Proxy {
         )
     }
 
-    /// Serves `listeners`, which are inside, until the supervisor says that the run has ended. `spawner` makes
+    /// Serves `sockets`, which are inside, until the supervisor says that the run has ended. `spawner` makes
     /// sockets inside.
     ///
     /// If the supervisor shuts its sending side down, what the command sent still goes out. After
@@ -198,9 +208,17 @@ impl Proxy {
         mut self,
         supervisor: Channel,
         spawner: Channel,
-        listeners: Vec<OwnedFd>,
+        sockets: Vec<OwnedFd>,
     ) -> Result<std::convert::Infallible> {
         let published = std::mem::take(&mut self.published);
+        let (queries, listeners): (Vec<_>, Vec<_>) =
+            sockets.into_iter().partition(|socket| socket_type(socket) == Ok(SocketType::DGRAM));
+        let listeners: Vec<_> = listeners.into_iter().map(TcpListener::from).collect();
+        let is_ours =
+            |listener: &&TcpListener| listener.local_addr().is_ok_and(|it| it.port() == PROXY.port());
+        let ours = listeners.iter().filter(is_ours).filter(|_| !queries.is_empty());
+        self.redirected_to =
+            ours.map(TcpListener::try_clone).collect::<Result<_, _>>().cannot("run the proxy")?;
         let proxy: &'static Self = Box::leak(Box::new(self));
         block_on(async {
             proxy.renewals.open().await?;
@@ -208,13 +226,19 @@ impl Proxy {
             for (listener, port) in published {
                 proxy.accept(listener, false, move |client| ports::forward_inward(client, inside, port))?;
             }
-            for listener in listeners.into_iter().map(TcpListener::from) {
-                match listener.local_addr()? {
-                    PROXY => proxy.accept(listener, true, |client| proxy.serve(client))?,
-                    address => proxy.accept(listener, false, move |client| {
-                        ports::forward_outward(client, address.port())
-                    })?,
+            for listener in listeners {
+                match listener.local_addr()?.port() {
+                    port if port == PROXY.port() => {
+                        proxy.accept(listener, true, |client| proxy.serve(client))?
+                    }
+                    port => {
+                        proxy.accept(listener, false, move |client| ports::forward_outward(client, port))?
+                    }
                 }
+            }
+            for socket in queries.into_iter().map(UdpSocket::from) {
+                socket.set_nonblocking(true)?;
+                spawn_local(proxy.serve_queries(tokio::net::UdpSocket::from_std(socket)?));
             }
             let supervisor = AsyncChannel::new(supervisor)?;
             let supervisor = proxy.supervisor.get_or_init(|| supervisor);
@@ -257,6 +281,7 @@ impl Proxy {
                             drop(permit);
                         });
                     }
+                    None if transparent::dialled(&client).is_some() => relay::reset_on_close(&client),
                     None if speaks_http => {
                         let reason =
                             format!("the sandbox has {} connections open already", self.connections.capacity);

@@ -6,11 +6,11 @@ use hyper::header::{HeaderMap, HeaderName, HeaderValue};
 
 use crate::policy::Sourced;
 use crate::policy::egress::Egress;
-use crate::policy::host::{Host, Rule};
+use crate::policy::host::Rule;
 
 /// This client was not given your credential.
 const NO_CREDENTIAL: HeaderName = HeaderName::from_static("sandbox-run-no-credential");
-/// One sandbox's rules that name an address: those that allow, `;`, and those that deny.
+/// One sandbox's rules about addresses: those that allow, `;`, and those that deny.
 const ADDRESSES: HeaderName = HeaderName::from_static("sandbox-run-addresses");
 
 /// The hosts for which a sandbox has request or push rules that this connection is not checked by.
@@ -58,9 +58,7 @@ impl Restrictions {
     /// Adds the restrictions of a sandbox that has `egress`, and that was given its parent's credential or not.
     pub fn and(mut self, egress: &Egress, has_credential: bool, name: Option<&str>) -> Self {
         let list = |rules: &[Sourced<Rule>]| {
-            let named = rules.iter().filter(|rule| {
-                rule.value.host().is_some_and(|host| matches!(host, Host::Address(_)) || host.is_loopback())
-            });
+            let named = rules.iter().filter(|rule| rule.value.is_about_addresses());
             named.map(|rule| rule.value.to_string()).collect::<Vec<_>>().join(" ")
         };
         let own = HeaderValue::try_from(format!("{};{}", list(&egress.allow), list(&egress.deny)));

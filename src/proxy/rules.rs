@@ -10,7 +10,7 @@ use tokio::task::{self, AbortHandle};
 use super::restrictions::Restrictions;
 use super::{Failure, Proxy, Report};
 use crate::policy::egress::{Egress, Refusal};
-use crate::policy::host::{Host, Rule, Target};
+use crate::policy::host::{Host, Target};
 use crate::policy::host_change::HostChange;
 
 pub struct Rules {
@@ -51,21 +51,9 @@ impl Proxy {
     }
 
     /// As [`Self::admit`], for a name whose port is not known yet. Any allowed port will do.
-    #[allow(dead_code)]
     pub(super) async fn admit_name(&self, host: &Host) -> Result<(), Failure> {
-        let at = |port| Target { host: host.clone(), port };
-        let decided = {
-            let rules = self.rules();
-            // A port that no rule names stands for all such ports.
-            let named = || rules.allow.iter().chain(&rules.deny).filter_map(|rule| rule.value.port());
-            let other = (1..=u16::MAX).find(|port| named().all(|named| named != *port));
-            match named().chain(other).any(|port| rules.admit(&at(port)).is_ok()) {
-                true => Ok(()),
-                false => rules.admit(&at(443)),
-            }
-        };
-        let Err(refusal) = decided else { return Ok(()) };
-        Err(self.refuse(Refusal { need: refusal.need.map(|_| Rule::from(host)), ..refusal }).await)
+        let Err(refusal) = self.rules().admit_name(host) else { return Ok(()) };
+        Err(self.refuse(refusal).await)
     }
 
     pub(super) async fn refuse(&self, refusal: Refusal) -> Failure {
@@ -98,6 +86,9 @@ impl Proxy {
 
     /// The supervisor is told that the change is in force when this returns.
     pub(super) async fn change(&'static self, change: HostChange) {
+        if let HostChange::Allow(rule) = &change {
+            self.add_routes(&rule.value);
+        }
         Rc::make_mut(&mut self.rules.egress.borrow_mut()).apply(change);
         let rules = self.rules();
         let mut open = self.rules.open.borrow_mut();

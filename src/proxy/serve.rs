@@ -17,7 +17,7 @@ use super::forward::{Forwarder, MAX_BUFFER, Tunnel};
 use super::limits::Paced;
 use super::restrictions::Restrictions;
 use super::secret::LoadedCredential;
-use super::{CLIENT_TIMEOUT, Failure, Proxy, Report, relay, socks};
+use super::{CLIENT_TIMEOUT, Failure, Proxy, Report, relay, socks, transparent};
 use crate::policy::host::Target;
 
 const MAX_HEAD: usize = 32 * 1024;
@@ -26,7 +26,7 @@ const TLS_HANDSHAKE: u8 = 0x16;
 pub type Answer = Response<Either<Paced, Full<Bytes>>>;
 
 /// What a connection turns into when HTTP is over.
-enum AfterHttp {
+pub(super) enum AfterHttp {
     /// With the bytes that were already read from the server.
     Tunnel(TcpStream, Bytes),
     /// A tunnel that ends here, so that its requests can be checked, or given a credential.
@@ -39,26 +39,35 @@ enum AfterHttp {
 
 impl Proxy {
     pub(super) async fn serve(&'static self, mut client: TcpStream) {
+        if let Some(dialled) = transparent::dialled(&client) {
+            return self.serve_redirected(client, dialled).await;
+        }
         let next = match first_byte(&client).await {
             Some(socks::VERSION) => self.serve_socks(&mut client).await.map(|next| (next, Bytes::new())),
             // Boxed, so that the large HTTP future is freed when the connection becomes a tunnel.
             Some(_) => Box::pin(self.serve_http(&mut client, None)).await,
             None => return too_slow().send_to(&mut client).await,
         };
+        if let Some((next, early)) = next {
+            self.carry(client, next, early).await;
+        }
+    }
+
+    /// `early` is what the client has sent already.
+    pub(super) async fn carry(&'static self, mut client: TcpStream, next: AfterHttp, early: Bytes) {
         match next {
-            Some((AfterHttp::Tunnel(mut server, greeting), early)) => {
+            AfterHttp::Tunnel(mut server, greeting) => {
                 let sent = server.write_all(&early).await.and(client.write_all(&greeting).await);
                 drop((early, greeting));
                 if sent.is_ok() {
                     relay::join(client, server, relay::Unsent::new()).await;
                 }
             }
-            Some((AfterHttp::Intercept(target, restrictions), early)) => {
+            AfterHttp::Intercept(target, restrictions) => {
                 Box::pin(self.intercept(client, early, &target, &restrictions)).await
             }
-            Some((AfterHttp::Upgrade(server), early)) => join_upgraded(client, early, server).await,
-            Some((AfterHttp::Reset, _)) => relay::reset_on_close(&client),
-            None => {}
+            AfterHttp::Upgrade(server) => join_upgraded(client, early, server).await,
+            AfterHttp::Reset => relay::reset_on_close(&client),
         }
     }
 
@@ -69,17 +78,23 @@ impl Proxy {
         opened.ok()
     }
 
-    async fn open_tunnel(
+    pub(super) async fn open_tunnel(
         &'static self,
         target: &Target,
         restrictions: &Restrictions,
     ) -> Result<AfterHttp, Failure> {
+        // A client may resolve a name itself, and then ask for the address.
+        let target = &self.stand_ins.borrow().named(target.clone());
         self.admit(target).await?;
         if self.must_inspect(target).await? || self.credential_for(target, restrictions).is_some() {
             return Ok(AfterHttp::Intercept(target.clone(), restrictions.clone()));
         }
         match self.reach(target, restrictions).await {
             Ok((server, greeting)) => Ok(AfterHttp::Tunnel(server, greeting)),
+            // A company's proxy often has tunnels for TLS alone, and takes plain HTTP as requests.
+            Err(failure) if failure.status == StatusCode::BAD_GATEWAY && self.is_for_company(target) => {
+                Ok(AfterHttp::Intercept(target.clone(), restrictions.clone()))
+            }
             // Few clients show why a tunnel failed.
             Err(failure) if failure.status != StatusCode::FORBIDDEN => {
                 self.report(&Report::Failed(failure.reason.clone())).await;
@@ -87,6 +102,12 @@ impl Proxy {
             }
             Err(failure) => Err(failure),
         }
+    }
+
+    /// Whether it is plain HTTP's port, and requests for it go to a company's proxy.
+    fn is_for_company(&self, target: &Target) -> bool {
+        let hop = || self.upstream.hop(target, "http", &Restrictions::default());
+        target.port == 80 && hop().is_some_and(|hop| !hop.is_parent)
     }
 
     pub(super) fn credential_for(

@@ -9,7 +9,6 @@ use super::log::Log;
 use crate::observer::Attempt;
 use crate::policy::Policy;
 use crate::policy::egress::Refusal;
-use crate::policy::host::Target;
 use crate::policy::places::Places;
 use crate::protocol::log::{Denial, Denied, Entry};
 use crate::protocol::messages::Usage;
@@ -30,7 +29,7 @@ pub struct Reporter<'a> {
     pub usage: Usage,
     /// The policy at the end, if a live grant has changed it.
     pub last_policy: Option<Policy>,
-    refused: BTreeSet<Target>,
+    refused: BTreeSet<String>,
     failures: BTreeSet<String>,
     /// The first denial of each target.
     pub denied: Vec<Denial>,
@@ -72,12 +71,9 @@ impl<'a> Reporter<'a> {
     }
 
     pub fn refused(&mut self, refusal: Refusal) {
-        let denial = Denial {
-            kind: Denied::Network,
-            target: refusal.target.to_string(),
-            reason: refusal.reason.clone(),
-        };
-        if self.refused.len() < MAX_DISTINCT && self.refused.insert(refusal.target.clone()) {
+        let denial =
+            Denial { kind: Denied::Network, target: refusal.subject(), reason: refusal.reason.clone() };
+        if self.refused.len() < MAX_DISTINCT && self.refused.insert(refusal.subject()) {
             tracing::warn!("{refusal}");
             self.denied.push(denial.clone());
             self.denials.needs.extend(refusal.need.map(|rule| (Need::Host(rule.to_string()), Vec::new())));

@@ -11,6 +11,7 @@ use super::patience::Patience;
 use super::proxy::Proxy;
 use super::reporter::Reporter;
 use crate::error::{Kind, Result, error};
+use crate::policy::resolver;
 use crate::protocol::channel::{Channel, Incoming};
 use crate::protocol::messages::{Ending, Event, Order};
 use crate::proxy::Report;
@@ -100,6 +101,7 @@ impl Supervisor<'_, '_> {
                     let _ = self.observer.as_ref().map(|observer| observer.send(&(), &[granted.held.as_fd()]));
                 }
             }
+            Event::Appeared(path) | Event::Regained(path) if resolver::is_covered(&self.grants.held.policy, &path) => {}
             Event::Appeared(path) => {
                 let warning = self.reporter.alerts.appeared(&self.grants.held.policy, path, self.job.has_screen());
                 self.reporter.warn(warning);

@@ -21,6 +21,7 @@ pub mod notify;
 pub mod poll;
 pub mod process;
 pub mod received;
+pub mod routes;
 pub mod runtime;
 pub mod signal;
 pub mod terminal;

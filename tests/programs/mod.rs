@@ -14,6 +14,7 @@ mod hosts;
 mod key_agents;
 mod openclaw;
 mod openclaw_gateway;
+mod plain_clients;
 mod proxy_clients;
 mod runtimes;
 mod terminal;

@@ -62,6 +62,8 @@ fn a_flag_that_asks_for_more_is_refused_unless_the_ceiling_holds_it() {
             ("--unhide secret", &hide, ""),
             ("--unprotect secret", &protect, ""),
             ("--net host", "", "network.mode = 'host'"),
+            ("--allow-host 10.1.0.0/16", &hosts("'10.1.0.0/17'"), &hosts("'10.0.0.0/8'")),
+            ("--allow-host 10.0.0.1:22", &hosts("'0.0.0.0/0'"), &hosts("'10.0.0.0/8:22'")),
             ("--allow-host b.test", &hosts("'a.test'"), &hosts("'*.test'")),
             ("--host-port 8080", "", "network.host_ports = [8080]"),
             ("--publish 8080", "", "network.publish = ['8080']"),

@@ -192,3 +192,18 @@ fn inside_a_sandbox_it_judges_a_sub_agent() {
 fn a_grant_in_a_system_directory_is_more_for_root() {
     as_root(|s| assert_exceeds(s, "paths.read = ['/usr/share']", "", &["/usr/share"]));
 }
+
+#[test]
+fn a_wider_range_of_addresses_is_named() {
+    each_caller(|s| {
+        let lists =
+            |allow, deny| format!("network = {{ mode = 'proxy', allow = [{allow}], deny = [{deny}] }}");
+        for (wide, narrow, subject) in [
+            (lists("'10.0.0.0/8'", ""), lists("'10.1.0.0/16', '10.2.0.1:22'", ""), "10.0.0.0/8"),
+            (lists("'*', '10.0.0.0/8'", ""), lists("'*', '0.0.0.0/0'", ""), "10.0.0.0/8"),
+            (lists("'a.test'", "'192.0.2.0/25'"), lists("'a.test'", "'192.0.2.0/24'"), "192.0.2.0/24"),
+        ] {
+            assert_exceeds(s, &wide, &narrow, &[subject]);
+        }
+    });
+}

@@ -89,6 +89,7 @@ mod syscalls;
 mod terminal;
 mod toolchains;
 mod top;
+mod transparent;
 mod undo;
 mod watch;
 mod workers;

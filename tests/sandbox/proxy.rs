@@ -106,7 +106,7 @@ fn the_address_that_was_checked_is_the_one_dialled() {
 }
 
 #[test]
-fn direct_tcp_udp_and_dns_go_nowhere() {
+fn direct_tcp_udp_and_dns_to_other_hosts_go_nowhere() {
     each_caller_online(|_, net| {
         let query = r"b'id\1\0\0\1' + bytes(6) + b'\3api\4test\0\0\1\0\1'";
         let udp = format!("u = socket.socket(type=2); u.sendto({query}, ('192.0.2.1', 53)); u.recv(99)");
@@ -116,7 +116,7 @@ fn direct_tcp_udp_and_dns_go_nowhere() {
             (&udp, "Network is unreachable"),
             ("socket.gethostbyname('api.test')", "gaierror"),
         ] {
-            net.python("--allow-host * --allow-host localhost", code).run().fails_with(error);
+            net.python("--allow-host other.test --allow-host localhost", code).run().fails_with(error);
             assert!(net.seen_by("dns").is_empty());
             net.python("--net host", code).run().succeeds();
             net.seen();
@@ -185,6 +185,10 @@ fn rules_that_cannot_hold_are_refused() {
             ["https://api.test", "api.test/v1", "a*.test", "api.*", "api.test:0", "api.test:65536", "a..test"]
         {
             s.launch(&format!("--allow-host {rule}")).is_refused(&[rule]);
+        }
+        for (rule, cause) in [("10.0.0.1/8", "first address"), ("10.0.0.0/33", "up to 32"), ("10/8", "range")]
+        {
+            s.launch(&format!("--deny-host {rule} --net proxy")).is_refused(&[rule, cause]);
         }
         s.profile("typo", "[network]\nallow = ['api test']");
         s.launch("-p typo --net proxy").is_refused(&["api test", "typo"]);

@@ -2,7 +2,7 @@
 
 use super::Comparison;
 use crate::policy::egress::{Credential, Egress};
-use crate::policy::host::{Host, Rule, special_kind};
+use crate::policy::host::Rule;
 use crate::policy::{Network, Sourced};
 use crate::text::show;
 
@@ -54,32 +54,22 @@ impl Comparison<'_> {
         let bound = &self.bound.authority;
         let is_denied = |rule: &Rule| deny.iter().any(|denied| denied.value.covers(rule));
         for Sourced { value: rule, source } in allow.iter().filter(|rule| !is_denied(&rule.value)) {
-            // A wildcard does not open a loopback or private address: only a rule that names it does.
-            let opens = |held: &Rule| held.covers(rule) && (held.host().is_some() || !is_special(rule));
             if bound.network.value == Network::None
-                || !bound.egress.allow.iter().any(|held| opens(&held.value))
+                || !bound.egress.allow.iter().any(|held| held.value.opens(rule))
             {
                 self.add(rule, format_args!("is allowed ({source})"));
                 continue;
             }
             for Sourced { value: denied, .. } in &bound.egress.deny {
                 // Any name may resolve to a denied address.
-                let is_address =
-                    denied.host().is_some_and(|host| matches!(host, Host::Address(_)) || host.is_loopback());
-                let reached = if is_address { Some(denied.clone()) } else { denied.meet(rule) };
+                let reached =
+                    if denied.is_about_addresses() { Some(denied.clone()) } else { denied.meet(rule) };
                 if reached.is_some_and(|reached| !is_denied(&reached)) {
                     self.add(denied, "is not denied");
                 }
             }
         }
     }
-}
-
-fn is_special(rule: &Rule) -> bool {
-    rule.host().is_some_and(|host| match host {
-        Host::Address(address) => special_kind(*address).is_some(),
-        Host::Name(_) => host.is_loopback(),
-    })
 }
 
 fn sends_no_more(own: &Credential, held: &Credential) -> bool {

@@ -79,15 +79,15 @@ impl Narrowing<'_> {
         }
         let mut allow = Vec::new();
         for rule in own {
-            let is_within = |rules: &[Sourced<Rule>]| rules.iter().any(|held| held.value.covers(&rule.value));
-            if is_within(&bound.allow) && !is_within(&bound.deny) {
+            let is_denied = bound.deny.iter().any(|held| held.value.covers(&rule.value));
+            if bound.allow.iter().any(|held| held.value.permits(&rule.value)) && !is_denied {
                 allow.push(rule);
                 continue;
             }
             self.cut(format_args!("the host {}", rule.value), "does not allow it", &rule.source)?;
-            allow.extend(
-                bound.allow.iter().filter_map(|held| Some(self.given(held.value.meet(&rule.value)?))),
-            );
+            let shared =
+                |held: &Sourced<Rule>| held.value.meet(&rule.value).filter(|met| held.value.permits(met));
+            allow.extend(bound.allow.iter().filter_map(shared).map(|met| self.given(met)));
         }
         Ok(allow)
     }

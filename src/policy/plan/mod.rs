@@ -19,7 +19,8 @@ use crate::policy::places::Places;
 use crate::policy::profile::Origin;
 use crate::policy::trace::Tracer;
 use crate::policy::{
-    Access, Gap, Isolation, Network, Policy, Source, Watching, catalog, environment, git_guards,
+    Access, Gap, Isolation, Network, Policy, Source, Watching, catalog, environment, git_guards, java_trust,
+    resolver,
 };
 use crate::protocol::plan::{Action, Guard, Plan, Step};
 
@@ -81,15 +82,18 @@ pub fn landlock_abi() -> Result<u32> {
 /// `run_dir` holds the private home and `/tmp`.
 pub fn make(policy: &Policy, host: &Host, run_dir: &RealPath) -> Result<Plan> {
     let authority = &policy.authority;
+    let (tracer, has_proxy) = (Tracer::default(), authority.network.value == Network::Proxy);
+    let (redirection, resolver_files) = has_proxy.then(|| resolver::plan(policy, &tracer)).unzip();
     let (steps, guards) = match authority.isolation.value {
         Isolation::Full => {
-            let (steps, absent) = mounts::lay_out(policy, host, run_dir, &Tracer::default())?;
+            let (mut steps, absent) = mounts::lay_out(policy, host, run_dir, &tracer)?;
+            steps.extend(resolver_files.into_iter().flatten().chain(java_trust::step(policy)));
             let guards = guards_by_grant(policy, &steps, &absent);
             (runner_files(host).into_iter().chain(steps).collect(), guards)
         }
         Isolation::Landlock => (landlock_only::lay_out(policy, host, run_dir)?, Vec::new()),
     };
-    let proxy = (authority.network.value == Network::Proxy).then_some((PROXY.port(), false));
+    let proxy = has_proxy.then_some((PROXY.port(), true));
     let host_ports = authority.egress.host_ports.iter().map(|port| (port.value, true));
     Ok(Plan {
         steps,
@@ -97,6 +101,7 @@ pub fn make(policy: &Policy, host: &Host, run_dir: &RealPath) -> Result<Plan> {
         working_dir: RealPath::new(environment::locate(policy, run_dir, &authority.working_dir.value)),
         own_network: authority.network.value != Network::Host,
         proxy_ports: policy.needs_proxy().then(|| proxy.into_iter().chain(host_ports).collect()),
+        redirection,
         filter: filter(policy, host).compile()?,
         observed: match authority.watching.value {
             Watching::Nothing => None,

@@ -22,14 +22,29 @@ use crate::policy::{
     Source, Sourced, Watching,
 };
 
-pub const TARGETS: [&str; 5] = ["a:1", "a:2", "a.a:1", "b.a:2", "a.b.a:1"];
 /// As paths of requests, and after `refs` as refs.
 pub const PLACES: [&str; 5] = ["/a", "/b", "/a/a", "/a/b", "/b/a/b"];
 const GLOBS: [&str; 5] = ["/**", "/*", "/a/*", "/*/b", "/a"];
 const HOSTS: [&str; 4] = ["a", "a:1", "a.a", "b.a:2"];
+pub const TARGETS: [&str; 8] =
+    ["a:1", "a:2", "a.a:1", "b.a:2", "a.b.a:1", "1.0.0.1:1", "1.0.1.1:2", "1.1.0.0:1"];
 pub const NAMES: [&str; 3] = ["A", "AB", "B"];
 const PATTERNS: [&str; 5] = ["A", "AB", "B", "A*", "*"];
-const RULES: [&str; 10] = ["*", "*:1", "a", "a:1", "a:2", "*.a", "*.a:2", "a.a", "b.a:2", "*.b.a"];
+const RULES: [&str; 13] = [
+    "*",
+    "*:1",
+    "a",
+    "a:1",
+    "a:2",
+    "*.a",
+    "*.a:2",
+    "a.a",
+    "b.a:2",
+    "*.b.a",
+    "1.0.0.0/8:1",
+    "1.0.0.0/16",
+    "1.0.0.1",
+];
 
 /// Every path of up to three parts, shortest first.
 pub fn paths() -> Vec<RealPath> {
