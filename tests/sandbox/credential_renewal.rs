@@ -43,6 +43,18 @@ fn after_a_401_a_short_request_is_sent_again_and_a_streamed_one_is_not() {
 }
 
 #[test]
+fn a_sub_agents_own_command_is_run_again_in_its_parent() {
+    each_caller_online(|s, net| {
+        s.write("~/valid", "two");
+        key_profile(s, "command = ['sh', '-c', 'test -e /tmp/ran && echo two || echo one; touch /tmp/ran']");
+        net.sh("--allow-host api.test", &format!("sandbox-run -p key -- {CURL}; rm /tmp/ran"))
+            .run()
+            .prints("0\n200");
+        assert_eq!(net.headers("authorization"), ["Bearer one", "Bearer two"]);
+    });
+}
+
+#[test]
 fn a_token_is_not_sent_past_its_lifetime() {
     each_caller_online(|s, net| {
         issue_tokens(s, "lifetime = '1ms'");

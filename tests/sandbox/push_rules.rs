@@ -86,6 +86,35 @@ fn large_shallow_signed_and_sha256_pushes_are_checked_too() {
 }
 
 #[test]
+fn git_lfs_uploads_and_downloads() {
+    each_caller_online(|s, net| {
+        s.needs("git-lfs");
+        serve(s, net);
+        s.host(
+            "git lfs install --local; git lfs track big; echo content > big; git add .; git commit -qm big",
+        );
+        let script =
+            "git push -q origin main:agent/x; rm -r big .git/lfs/objects; git lfs pull > /dev/null; cat big";
+        net.sh(RULES, script).run().prints("content");
+        assert!(net.seen_by("web").iter().any(|request| request["method"] == "PUT"));
+        assert!(refs(s).contains("agent/x big"));
+    });
+}
+
+#[test]
+fn a_models_api_is_no_git_host() {
+    each_caller(|s| {
+        s.profile("model", "[[credentials]]\nhost = 'api.anthropic.com'\nenv = 'KEY'");
+        for host in ["--credential", "--allow-host"] {
+            let report =
+                s.json(&format!("explain --json -p model {host} api.test --allow-push refs/heads/x"));
+            let expected = serde_json::json!([{ "value": "api.test", "source": "--allow-push" }]);
+            assert_eq!(report["network"]["git_hosts"], expected);
+        }
+    });
+}
+
+#[test]
 fn a_second_ref_cannot_be_hidden_and_what_cannot_be_parsed_is_refused() {
     each_caller_online(|s, net| {
         serve(s, net);

@@ -1,8 +1,22 @@
 //! Telling the requests of git and Git LFS from those of a forge's API.
 
 use super::request::{Request, ambiguity, decode};
+use crate::policy::host::Host;
 
 pub const READS: [&str; 3] = ["GET", "HEAD", "OPTIONS"];
+
+/// These hold no repositories. A run often has a credential for one beside that for its git server.
+const MODEL_APIS: [&str; 5] = [
+    "api.anthropic.com",
+    "api.deepseek.com",
+    "api.openai.com",
+    "generativelanguage.googleapis.com",
+    "openrouter.ai",
+];
+
+pub fn may_serve_git(host: &Host) -> bool {
+    !matches!(host, Host::Name(name) if MODEL_APIS.contains(&name.as_str()))
+}
 
 /// An API call can end in any name, as one that creates a file does, and can take its arguments from the
 /// query. So the path's end alone does not make a request git's.
@@ -14,7 +28,8 @@ pub fn is_read_or_git(request: &Request<'_>) -> bool {
     let is_service = |name: &str| {
         path.ends_with(&format!("/{name}")) && content_type == format!("application/x-{name}-request")
     };
-    let is_git = method == "POST" && (is_service("git-upload-pack") || is_service("git-receive-pack"));
+    let is_git = method == "POST"
+        && ["git-upload-pack", "git-upload-archive", "git-receive-pack"].into_iter().any(is_service);
     !has_query && ambiguity(path).is_none() && (is_git || is_lfs(method, path))
 }
 

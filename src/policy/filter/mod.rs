@@ -7,6 +7,7 @@ mod request;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::git::may_serve_git;
 pub use self::pattern::RefGlob;
 pub use self::request::{Request, RequestRule, WEBSOCKET, decode};
 use super::egress::Egress;

@@ -3,8 +3,8 @@
 use super::Resolver;
 use crate::error::{Result, error};
 use crate::policy::catalog::Catalog;
-use crate::policy::filter::Filter;
-use crate::policy::host::Rule;
+use crate::policy::filter::{Filter, may_serve_git};
+use crate::policy::host::{Rule, Target};
 use crate::policy::profile::{Layer, Origin};
 use crate::policy::{Network, Source, Sourced};
 
@@ -19,18 +19,20 @@ impl Resolver<'_> {
             filter.push.extend(layer.sourced("--allow-push", table.allow_push.iter().cloned()));
         }
         if let Some(first) = filter.push.first() {
+            let targets = egress.credentials.iter().map(|held| &held.value.target);
             // All of a host's ports, or ssh would lead around the rules. On loopback each is another server.
-            let credentials = egress.credentials.iter().map(|held| match &held.value.target {
-                target if target.host.is_loopback() => Rule::from(target),
-                target => Rule::from(&target.host),
-            });
-            let is_users =
-                |source: &Source| !source.is_built_in_profile() && !matches!(source, Source::Rule(_));
-            let named = egress.allow.iter().filter(|rule| is_users(&rule.source));
-            let named = named.map(|rule| rule.value.clone()).filter(|rule| rule.host().is_some());
-            // Without a credential, the command has a login of its own, for a host that the user named.
-            let hosts: Vec<_> =
-                if egress.credentials.is_empty() { named.collect() } else { credentials.collect() };
+            let ports = |target: &Target| match target.host.is_loopback() {
+                true => Rule::from(target),
+                false => Rule::from(&target.host),
+            };
+            let mut hosts: Vec<_> = targets.filter(|target| may_serve_git(&target.host)).map(ports).collect();
+            if hosts.is_empty() {
+                // Then the command has a login of its own, for a host that the user named.
+                let is_users =
+                    |source: &Source| !source.is_built_in_profile() && !matches!(source, Source::Rule(_));
+                let named = egress.allow.iter().filter(|rule| is_users(&rule.source)).map(|rule| &rule.value);
+                hosts.extend(named.filter(|rule| rule.host().is_some_and(may_serve_git)).cloned());
+            }
             filter.git_hosts =
                 hosts.into_iter().map(|value| Sourced { value, source: first.source.clone() }).collect();
         }
