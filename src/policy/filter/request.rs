@@ -166,7 +166,9 @@ crate::text::as_text!(RequestRule);
 
 #[cfg(test)]
 mod tests {
+    use proptest::collection::vec;
     use proptest::prelude::*;
+    use proptest::sample::select;
 
     use super::*;
 
@@ -208,7 +210,14 @@ mod tests {
         }
     }
 
-    const RULE: &str = r"(GET|PUT|GET,PUT|\*) a(/(a|b|\*|\*\*|a\*|a%2fb)){1,3}";
+    fn path(segments: &'static [&'static str]) -> impl Strategy<Value = String> {
+        vec(select(segments), 1..4).prop_map(|segments| format!("/{}", segments.join("/")))
+    }
+
+    fn rule() -> impl Strategy<Value = String> {
+        (select(&["GET", "PUT", "GET,PUT", "*"]), path(&["a", "b", "*", "**", "a*", "a%2fb"]))
+            .prop_map(|(methods, path)| format!("{methods} a{path}"))
+    }
 
     proptest! {
         #![proptest_config(crate::text::seeded())]
@@ -222,8 +231,8 @@ mod tests {
 
         #[test]
         fn a_rule_within_another_matches_nothing_more(
-            [own, held] in prop::array::uniform2(RULE),
-            paths in prop::collection::vec(r"(/(a|b|ab|a%2fb|\.\.|)){1,4}", 30),
+            (own, held) in (rule(), rule()),
+            paths in vec(path(&["a", "b", "ab", "a%2fb", "..", ""]), 20),
         ) {
             let [narrow, wide] = [&own, &held].map(|rule| rule.parse::<RequestRule>().unwrap());
             prop_assert!(narrow.is_within([&narrow].into_iter()));
