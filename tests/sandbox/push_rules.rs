@@ -94,7 +94,7 @@ fn git_lfs_uploads_and_downloads() {
             "git lfs install --local; git lfs track big; echo content > big; git add .; git commit -qm big",
         );
         let script =
-            "git push -q origin main:agent/x; rm -r big .git/lfs/objects; git lfs pull > /dev/null; cat big";
+            "git push -q origin main:agent/x >&2; rm -r big .git/lfs/objects; git lfs pull >&2; cat big";
         net.sh(RULES, script).run().prints("content");
         assert!(net.seen_by("web").iter().any(|request| request["method"] == "PUT"));
         assert!(refs(s).contains("agent/x big"));
