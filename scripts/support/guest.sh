@@ -89,3 +89,27 @@ side_by_side() {
     done
     ((${#failed[@]} == 0)) || die "failed on Linux ${failed[*]}"
 }
+
+# private_apt SUITE ARCHITECTURE DIRECTORY
+# Afterwards `apt-get -c DIRECTORY/apt.conf` downloads from that suite. apt's sources and state stay as they are.
+private_apt() {
+    local suite=$1 architecture=$2 top=$3 mirror
+    mirror=$(debian_mirror)
+    mkdir -p "$top/lists/partial" "$top/cache"
+    echo "deb [arch=$architecture signed-by=$debian_keyring] $mirror $suite main" >"$top/sources.list"
+    # Read after the host's settings, so that its proxy still applies. Its hooks would change the host.
+    cat >"$top/apt.conf" <<END
+#clear APT::Update;
+Dir::Etc::SourceList "$top/sources.list";
+Dir::Etc::SourceParts "-";
+Dir::State::Lists "$top/lists";
+Dir::State::status "/dev/null";
+Dir::Cache "$top/cache";
+APT::Architecture "$architecture";
+APT::Default-Release "";
+APT::Sandbox::User "$(id -un)";
+Acquire::Languages "none";
+Acquire::Retries "3";
+END
+    apt-get -c "$top/apt.conf" -qq update --error-on=any
+}

@@ -23,7 +23,8 @@ macro_rules! built_in {
 /// The name and text of each file in `profiles/`. A test fails if one is missing here.
 const BUILT_IN: &[(&str, &str)] = built_in! {
     "aider" "asdf" "base" "caches" "ci" "claude" "codex" "conda" "copilot" "dev" "fleet" "gemini" "git"
-    "go" "gpg-agent" "mise" "nix" "node" "opencode" "pi" "python" "qwen" "review" "rust" "ssh-agent" "toolchains"
+    "go" "gpg-agent" "java" "mise" "nix" "node" "opencode" "pi" "python" "qwen" "review"
+    "rust" "ssh-agent" "toolchains"
 };
 
 /// The places where profiles are looked for, best first.

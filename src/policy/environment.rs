@@ -75,6 +75,7 @@ pub fn build(policy: &Policy, run_dir: &RealPath) -> Environment {
         // They would lead to the parent's proxy, which is out of reach.
         env.retain(|_, set| !set.value.to_string_lossy().contains(&PROXY.to_string()));
     }
+    super::tool_variables::adapt(policy, &mut env);
     env.insert("PWD".into(), ours(&locate(policy.authority.working_dir.value.as_os_str())));
 
     let path = &mut env.entry("PATH".into()).or_insert_with(|| ours(DEFAULT_PATH.as_ref())).value;

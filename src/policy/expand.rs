@@ -55,8 +55,10 @@ pub fn expand(
         }
         out.push(before);
         match (lookup(name).filter(|value| !value.is_empty()), default) {
-            (Some(value), _) => {
-                from_variable = true;
+            (Some(value), default) => {
+                // A variable that only spells out the default has chosen nothing.
+                let usual = default.and_then(|default| expand(default.as_ref(), home, &unset).ok());
+                from_variable |= usual.is_none_or(|usual| usual.text != value);
                 out.push(value);
             }
             (None, Some(default)) => {
@@ -70,6 +72,17 @@ pub fn expand(
     }
     out.push(rest);
     Ok(Expanded { text: out, from_variable })
+}
+
+/// A lookup for which no variable is set.
+pub fn unset(_: &str) -> Option<OsString> {
+    None
+}
+
+/// The variables that `text` names, the outermost first.
+pub fn variables_in(text: &OsStr) -> Vec<String> {
+    let text = text.to_string_lossy();
+    text.split("${").skip(1).filter_map(|rest| rest.split(['}', ':']).next().map(str::to_owned)).collect()
 }
 
 /// A flag's path with a leading `~`, `$HOME` or `${HOME}` replaced. No shell has done that if the path was

@@ -22,7 +22,13 @@ pub fn is_pattern(text: &OsStr) -> bool {
 
 /// A name always matches itself, so `app/[id]` needs no escaping. `*` matches a leading dot too.
 pub fn matches(pattern: &OsStr, name: &OsStr) -> bool {
-    pattern == name || is_pattern(pattern) && wildmatch(pattern.as_bytes(), name.as_bytes())
+    match pattern.as_bytes() {
+        // Each of the caller's variables is compared with dozens of these.
+        [b'*', end @ ..] if end.iter().all(|byte| byte.is_ascii_alphanumeric() || *byte == b'_') => {
+            name.as_bytes().ends_with(end)
+        }
+        bytes => pattern == name || is_pattern(pattern) && wildmatch(bytes, name.as_bytes()),
+    }
 }
 
 /// As git matches, but `*` matches a slash too.

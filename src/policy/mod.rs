@@ -36,6 +36,7 @@ pub mod resolve;
 pub mod resolver;
 pub mod root_only;
 mod source;
+mod tool_variables;
 pub mod trace;
 
 use std::collections::BTreeSet;
@@ -79,6 +80,8 @@ pub struct RunOptions {
     pub shared_slots: Option<SharedSlots>,
     /// Names in the private home and `/tmp` that are not work.
     pub scratch: Vec<String>,
+    /// Directories of the private home that become caches if the run makes them.
+    pub lazy_caches: PathMap<Source>,
     /// Which of its parent's grants a sub-agent asks for. They are then narrowed like any others.
     pub inherit_grants: Sourced<Inherit>,
     /// Entries that were asked for and are not in force.
@@ -117,6 +120,7 @@ impl Policy {
             session: None,
             shared_slots: None,
             scratch: Vec::new(),
+            lazy_caches: PathMap::new(),
             inherit_grants: Sourced::by_default(Inherit::Write),
             skipped: Vec::new(),
             unmet: Unmet::default(),
@@ -383,6 +387,9 @@ pub fn name_of(value: &impl Serialize) -> String {
 /// What `explain` gives as the source of the guards that no profile or flag can lift.
 pub const OWN_CONFIG: &str = "sandbox-run's configuration";
 pub const OWN_STATE: &str = "sandbox-run's state";
+
+/// The source of the guard on a file in a directory of `paths.programs`.
+const BESIDE_PROGRAMS: &str = "it lies beside programs, and may be a secret";
 
 /// The source of the guard on a file that the policy was read from.
 const PROFILE_IN_USE: &str = "a profile in use";

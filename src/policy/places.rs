@@ -1,6 +1,7 @@
 //! The directories that mean something on a host: home, the runner's own, and those that nobody
 //! grants by accident.
 
+use std::cell::OnceCell;
 use std::env;
 use std::path::{Path, PathBuf};
 
@@ -82,6 +83,17 @@ pub(super) const AGENT_LOGINS: &[&str] = &[
     ".qwen/settings.json",
 ];
 
+/// The variables that move the directories in which all tools keep their files, and where those usually are.
+pub(super) const BASE_DIRECTORIES: [(&str, &str); 4] = [
+    ("XDG_CONFIG_HOME", ".config"),
+    ("XDG_DATA_HOME", ".local/share"),
+    ("XDG_STATE_HOME", ".local/state"),
+    ("XDG_CACHE_HOME", ".cache"),
+];
+
+/// Where a desktop puts people's own files, relative to home.
+const DOCUMENTS: &[&str] = &["Desktop", "Documents", "Downloads"];
+
 /// System directories, with all that is in them.
 const SYSTEM_TREES: &[&str] = &[
     "/bin",
@@ -130,6 +142,7 @@ pub struct Places {
     pub landlock_run: Option<RealPath>,
     /// Whether variables are looked up. For the ceiling they are not, or a user could move its paths.
     pub reads_environment: bool,
+    own_directories: OnceCell<Vec<RealPath>>,
 }
 
 impl Places {
@@ -153,7 +166,14 @@ impl Places {
         let home = home
             .filter(|home| home.real.parent().is_some())
             .unwrap_or_else(|| tracer.trace(&RealPath::new("/"), "/home/sandbox"));
-        Self { tracer, home, inside: false, landlock_run: None, reads_environment: false }
+        Self {
+            tracer,
+            home,
+            inside: false,
+            landlock_run: None,
+            reads_environment: false,
+            own_directories: OnceCell::new(),
+        }
     }
 
     /// A path from the command line, with [a leading name for home](home_in_flag) replaced.
@@ -225,7 +245,49 @@ impl Places {
 
     pub fn trace_key_stores(&self) -> impl Iterator<Item = Trace> {
         let mut batch = self.tracer.batch();
-        KEY_STORES.iter().map(move |store| batch.trace(&self.home.real, store.as_ref()))
+        let mut moved = Vec::new();
+        for (variable, usual) in BASE_DIRECTORIES.into_iter().chain([("CARGO_HOME", ".cargo")]) {
+            let Some(directory) = self.moved(variable, usual) else { continue };
+            let inside = KEY_STORES.iter().filter_map(|store| Path::new(store).strip_prefix(usual).ok());
+            moved.extend(inside.map(|rest| directory.join(rest)));
+        }
+        let usual = KEY_STORES.iter().map(move |store| batch.trace(&self.home.real, store.as_ref()));
+        usual.chain(moved.into_iter().map(|store| self.tracer.trace(&self.home.real, store)))
+    }
+
+    /// Where `variable` has moved a directory that is usually at `usual` in the home.
+    pub fn moved(&self, variable: &str, usual: &str) -> Option<PathBuf> {
+        let named = self.variable(variable).map(PathBuf::from);
+        named.filter(|path| path.is_absolute() && *path != *self.home.real.join(usual))
+    }
+
+    /// Where our profiles, runs and caches really are.
+    pub fn own_directories(&self) -> &[RealPath] {
+        self.own_directories.get_or_init(|| {
+            let all =
+                [self.config_directories(), self.state_directories(), self.cache_directories()].concat();
+            all.iter().map(|directory| self.tracer.trace(&RealPath::new("/"), directory).real).collect()
+        })
+    }
+
+    /// Whether it is in one of the home's hidden entries, where tools keep their own files.
+    pub fn is_hidden_in_home(&self, path: &Path) -> bool {
+        path.strip_prefix(&self.home.real)
+            .is_ok_and(|rest| rest.as_os_str().as_encoded_bytes().starts_with(b"."))
+    }
+
+    /// The file whose age tells since when sandboxes could write `grant`, which held a directory of `PATH`.
+    pub fn write_note(&self, grant: &Path) -> PathBuf {
+        let name = crate::text::digest(grant.as_os_str().as_encoded_bytes());
+        self.write_notes().join(name.to_string())
+    }
+
+    pub fn write_notes(&self) -> PathBuf {
+        self.state_directories().swap_remove(0).join("written")
+    }
+
+    pub fn holds_documents(&self, directory: &Path) -> bool {
+        DOCUMENTS.iter().any(|name| *self.home.real.join(name) == *directory)
     }
 
     /// What makes `path` sensitive, if anything does. Such a path is granted only if the user names it.

@@ -106,6 +106,9 @@ pub struct Audit {
 pub struct Paths {
     /// Readable at the same path inside.
     pub read: Vec<Text>,
+    /// Directories of programs, or lists of them such as `${PATH}`. Each is readable with what its programs
+    /// need, unless that would show a secret.
+    pub programs: Vec<Text>,
     /// Writable at the same path inside.
     pub write: Vec<Text>,
     /// Unreadable, even inside a grant. Globs are allowed.
@@ -135,6 +138,8 @@ pub struct Home {
     pub write: Vec<Text>,
     /// Writable directories that are kept between runs of one project, apart from the host's.
     pub cache: Vec<Text>,
+    /// As `cache`, from the run on that first makes one. Until then it costs a launch no mount.
+    pub lazy_cache: Vec<Text>,
     /// Files that are seeded from the host, then kept for the project and never written back.
     pub copy: Vec<Text>,
     /// Files that an agent writes and that can make the host run code. Each project has a copy, which
@@ -272,6 +277,12 @@ macro_rules! lists {
                 match list {
                     $(List::$variant => self.$($field).+.clear(),)*
                 }
+                // Whoever empties one of these wants nothing of its kind from the profiles before.
+                match list {
+                    List::HomeCache => self.home.lazy_cache.clear(),
+                    List::HomeRead => self.paths.programs.clear(),
+                    _ => {}
+                }
             }
         }
     };
@@ -281,6 +292,7 @@ lists! {
     WorkingDirRoots "working_dir_roots" working_dir_roots;
     AcceptGaps "accept_gaps" accept_gaps;
     PathsRead "paths.read" paths.read;
+    PathsPrograms "paths.programs" paths.programs;
     PathsWrite "paths.write" paths.write;
     PathsHide "paths.hide" paths.hide;
     PathsUnhide "paths.unhide" paths.unhide;
@@ -293,6 +305,7 @@ lists! {
     HomeRead "home.read" home.read;
     HomeWrite "home.write" home.write;
     HomeCache "home.cache" home.cache;
+    HomeLazyCache "home.lazy_cache" home.lazy_cache;
     HomeCopy "home.copy" home.copy;
     HomeSettings "home.settings" home.settings;
     HomeLinks "home.links" home.links;

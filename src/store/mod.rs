@@ -10,6 +10,7 @@ pub mod console;
 mod deferred_free;
 pub mod denials;
 mod home_copies;
+mod lazy_caches;
 mod leftovers;
 mod merge;
 mod placeholders;
@@ -18,6 +19,7 @@ mod settings;
 mod slots;
 mod unsaved;
 pub mod watched;
+mod written;
 
 use std::fs::DirBuilder;
 use std::io;
@@ -32,8 +34,10 @@ use rustix::io::Errno;
 
 pub use self::deferred_free::DeferredFree;
 pub use self::home_copies::HomeCopies;
+pub use self::lazy_caches::keep_lazy_caches;
 pub use self::leftovers::{names_in, open_directory, remove};
 pub use self::placeholders::{Placeholders, is_placeholder};
+pub use self::written::note_writable_programs;
 use crate::error::{Cannot, Result, error};
 use crate::paths::RealPath;
 use crate::paths::inside::INSIDE_STATE;

@@ -121,6 +121,7 @@ impl Sandbox {
             let ending = self.launch(&mut init, parts, &mut reporter).inspect_err(|_| init.end(patience));
             copies.bring_back(run);
             store.share_logins(&self.policy, run);
+            store::keep_lazy_caches(&self.policy, run);
             reporter.end_git_guard();
             ending
         };
@@ -198,6 +199,9 @@ impl Sandbox {
                 grant.access == Access::Write && !matches!(grant.role, Role::Private(_))
             })
         })?;
+        if self.nested.is_none() {
+            store::note_writable_programs(policy, places);
+        }
         let mut directories = policy.cache_directories().chain(policy.authority.to_make.iter().cloned());
         directories.try_for_each(|path| store::make_private(&path).cannot(format_args!("create {path}")))
     }

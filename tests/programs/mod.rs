@@ -11,6 +11,7 @@ mod claude_subagents;
 mod claude_terminal;
 mod debuggers;
 mod hosts;
+mod installs;
 mod key_agents;
 mod openclaw;
 mod openclaw_gateway;

@@ -61,8 +61,8 @@ fn a_command_outside_the_view_is_named_with_the_grant_that_it_needs() {
         s.mkdir("~/.kit/bin");
         s.host(r"cd ~/.kit/bin && printf '#!/bin/sh\necho ran' > tool && chmod +x tool");
         let path = format!("{}:/usr/bin:/bin", s.path("~/.kit/bin"));
-        s.runner("-- tool").env("PATH", &path).run().exits(127).says("--home-ro .kit");
-        s.runner("--home-ro .kit -- tool").env("PATH", &path).run().prints("ran");
+        s.runner("-p ci -- tool").env("PATH", &path).run().exits(127).says("--home-ro .kit");
+        s.runner("-p ci --home-ro .kit -- tool").env("PATH", &path).run().prints("ran");
     });
 }
 

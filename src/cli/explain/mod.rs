@@ -275,6 +275,11 @@ impl Report {
             reason: skipped.reason.clone(),
             source: skipped.source.to_string(),
         });
+        let lazy_caches = policy.options.lazy_caches.iter().map(|(path, source)| SkippedEntry {
+            path: path.to_string(),
+            reason: "it is kept for the project once a run has made it".to_owned(),
+            source: source.to_string(),
+        });
         let alerts = policy
             .authority
             .alerts
@@ -299,7 +304,7 @@ impl Report {
                 .chain(PathEntry::of_files(policy))
                 .collect(),
             alerts: alerts.map(|(path, source)| PathEntry::new(policy, path, source)).collect(),
-            skipped: skipped.chain(absent).collect(),
+            skipped: skipped.chain(absent).chain(lazy_caches).collect(),
             env: env
                 .map(|(name, value)| Variable {
                     name: show(&name).to_string(),

@@ -144,10 +144,14 @@ impl Comparison<'_> {
     /// A cache shows nothing of the host's, but the next run executes what is left in it.
     fn caches(&mut self) {
         let (policy, bound) = (self.policy, self.bound);
-        for (path, own) in policy.authority.grants.iter().filter(|(_, grant)| grant.is_cache()) {
-            let is_kept = bound.authority.grants.covering(path).is_some_and(|(_, held)| held.is_cache());
+        let mounted = policy.authority.grants.iter().filter(|(_, grant)| grant.is_cache());
+        for (path, source) in
+            mounted.map(|(path, own)| (path, &own.source)).chain(&policy.options.lazy_caches)
+        {
+            let is_kept = bound.authority.grants.covering(path).is_some_and(|(_, held)| held.is_cache())
+                || bound.options.lazy_caches.covering(path).is_some();
             if !is_kept && !matches!(level(bound, path), Some((Level::Write, _))) {
-                self.add(path, format_args!("is kept between runs ({})", own.source));
+                self.add(path, format_args!("is kept between runs ({source})"));
             }
         }
     }

@@ -107,7 +107,8 @@ fn refuse_settings(policy: &Policy, host: &Host) -> Result<()> {
 
 /// Whether a hidden path is one of those that [`Steps::allow_around`] deals with.
 fn is_left_out(source: &Source) -> bool {
-    *source == Source::Profile("base".into()) || *source == Source::rule(crate::policy::root_only::REASON)
+    let reasons = [crate::policy::root_only::REASON, crate::policy::BESIDE_PROGRAMS];
+    *source == Source::Profile("base".into()) || reasons.map(Source::rule).contains(source)
 }
 
 /// Whether it is one of `home.cache`, for which the host's own directory must not show.

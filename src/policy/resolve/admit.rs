@@ -6,6 +6,7 @@ use std::io::ErrorKind;
 use rustix::fs::FileType;
 
 use super::Resolver;
+use super::projects::Projects;
 use crate::error::{Cannot, Result, error, reason};
 use crate::paths::inside::INSIDE;
 use crate::paths::{PathMap, RealPath, Tree};
@@ -23,6 +24,14 @@ pub struct GrantRequest {
     pub trace: Trace,
     pub grant: Grant,
     pub from_variable: bool,
+}
+
+impl GrantRequest {
+    /// Whether it is one of a tool's files that we ask for unbidden, so that a run goes on without it.
+    fn is_for_a_tool(&self) -> bool {
+        let Grant { access, role, source } = &self.grant;
+        source.is_built_in_profile() && (*role, *access) == (Role::Home, Access::Read)
+    }
 }
 
 /// Why a path can never be a grant.
@@ -65,7 +74,11 @@ impl Resolver<'_> {
     pub(super) fn admit(&mut self, requests: Vec<GrantRequest>) -> Result<()> {
         let mut present = Vec::new();
         for request in requests {
-            present.extend(self.keep_if_present(request)?);
+            let is_ours = request.from_variable && request.is_for_a_tool();
+            match is_ours.then(|| self.misdirected(&request.written)).flatten() {
+                Some(why) => self.policy.skip(show(&request.written), why, &request.grant.source),
+                None => present.extend(self.keep_if_present(request)?),
+            }
         }
 
         // An agent may have left a link wherever it could write, and a checkout may come with one.
@@ -89,6 +102,7 @@ impl Resolver<'_> {
             .map(|request| (request.trace.real.clone(), request.grant.access))
             .collect();
 
+        let projects = Projects::new(self.places, agent_writable.keys().cloned());
         for request in present {
             let GrantRequest { trace: Trace { real, .. }, grant, written, .. } = &request;
             // A wider grant does not show a key store, so it does not count as naming one.
@@ -108,8 +122,19 @@ impl Resolver<'_> {
                 self.policy.authority.links.extend(request.trace.links);
                 continue;
             }
+            let is_chosen = request.from_variable && !is_within_named && !self.names_key_store(written, real);
+            if request.is_for_a_tool() {
+                let is_directory = request.trace.found.as_ref().is_ok_and(|found| found.is_dir());
+                let exposed = is_chosen.then(|| self.exposure(real)).flatten();
+                let planted = || projects.planted_link(&request.trace).filter(|_| is_directory);
+                if let Some(why) = exposed.map(|what| format!("{real} is {what}")).or_else(planted) {
+                    let reason = format!("{why}; if you mean it, add: --grant-ro {}", quote(&**real));
+                    self.policy.skip(show(written), reason, &grant.source);
+                    continue;
+                }
+            }
             // A socket is exempt: granting it shows nothing else of the sensitive directory that it is in.
-            if (request.from_variable && !is_within_named && grant.role != Role::Socket || link.is_some())
+            if (is_chosen && grant.role != Role::Socket || link.is_some())
                 && let Some(what) = self.places.sensitivity(real, &self.key_stores)
             {
                 let flag = if grant.access == Access::Write { "--grant" } else { "--grant-ro" };

@@ -55,10 +55,12 @@ impl Resolver<'_> {
         ["ignore", "attributes"]
             .into_iter()
             .for_each(|name| request(self.moved(&format!(".config/git/{name}"))));
+        let config_home = self.places.moved("XDG_CONFIG_HOME", ".config");
+        let config_home = config_home.unwrap_or_else(|| Path::join(&home, ".config"));
         // Each with the directory that its relative includes start at: that of its name, not its link's.
         let mut pending = vec![
             (self.moved(".gitconfig"), home.to_path_buf()),
-            (self.moved(".config/git/config"), Path::join(&home, ".config/git")),
+            (self.moved(".config/git/config"), config_home.join("git")),
         ];
         // What an agent can write must not name further files.
         let writable = others

@@ -14,8 +14,8 @@ use crate::policy::ignored::Ignored;
 use crate::policy::places::AGENT_LOGINS;
 use crate::policy::profile::{Layer, Origin};
 use crate::policy::{
-    Access, Authority, Grant, Isolation, OWN_CONFIG, OWN_STATE, PROFILE_IN_USE, Role, Source, catalog,
-    placeholders,
+    Access, Authority, BESIDE_PROGRAMS, Grant, Isolation, OWN_CONFIG, OWN_STATE, PROFILE_IN_USE, Role,
+    Source, catalog, placeholders,
 };
 
 impl Resolver<'_> {
@@ -36,6 +36,10 @@ impl Resolver<'_> {
             // A ceiling that holds all of home is meant to let agents run.
             entries.extend(self.agent_login_entries().filter(|_| others.is_none()));
         }
+        let beside_programs = std::mem::take(&mut self.beside_programs).into_iter();
+        entries.extend(
+            beside_programs.map(|path| Entry::exact(Guard::Hide, path, first_layer, BESIDE_PROGRAMS)),
+        );
         for (index, layer) in (first_layer..).zip(self.layers) {
             self.collect(layer, index, &mut entries)?;
         }

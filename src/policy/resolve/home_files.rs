@@ -1,6 +1,5 @@
-//! What the private home holds besides mounts of the host's files: caches, copies and links.
+//! What the private home holds besides mounts of the host's files and caches: copies and links.
 
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use rustix::fs::FileType;
@@ -8,11 +7,10 @@ use rustix::fs::FileType;
 use super::Resolver;
 use super::admit::GrantRequest;
 use crate::error::Result;
-use crate::paths::{RealPath, Tree};
-use crate::policy::authority::make_caches_temporary;
+use crate::paths::Tree;
 use crate::policy::profile::{Layer, Text};
 use crate::policy::trace::Trace;
-use crate::policy::{Access, Grant, HomeCopy, Private, Role, Source, Verdict, places};
+use crate::policy::{Access, Grant, HomeCopy, Private, Role, Source, Verdict};
 
 impl Resolver<'_> {
     /// Follows an entry of one of the `home` lists. None: it names a variable that is unset.
@@ -66,78 +64,6 @@ impl Resolver<'_> {
             requests.push(request);
         }
         Ok(requests)
-    }
-
-    /// Adds `home.cache`, except where the host's own directory was asked for.
-    pub(super) fn caches(&mut self) -> Result<()> {
-        self.policy.authority.project_store = self.project_store();
-        for layer in self.layers {
-            for text in &layer.profile.home.cache {
-                let source = layer.source("");
-                let Some(trace) = self.trace_in_home(text, source.clone())? else { continue };
-                let is_asked_for =
-                    self.policy.authority.grants.covering(&trace.real).is_some_and(|(at, grant)| {
-                        let is_wide = grant.role == Role::Work && grant.access == Access::Write
-                            || grant.role == Role::Home && *at == self.policy.authority.home;
-                        *at == trace.real || is_wide && !layer.profile.home.has_settings_in(text)
-                    });
-                if !is_asked_for {
-                    // Inside one of the host's directories it needs a mount point, or the host's would be written.
-                    if trace.found.is_err()
-                        && self.policy.verdict(&trace.real).access() == Some(Access::Write)
-                    {
-                        self.policy.authority.to_make.push(trace.real.clone());
-                    }
-                    self.policy.authority.links.extend(trace.links);
-                    self.policy.authority.grants.insert(
-                        trace.real,
-                        Grant { access: Access::Write, role: Role::Private(Private::Cache), source },
-                    );
-                }
-            }
-        }
-        // A cache inside another gets no mount: a command could replace its source with a link.
-        let grants = &self.policy.authority.grants;
-        let is_cache = |(_, grant): &(&RealPath, &Grant)| grant.is_cache();
-        let caches = grants.iter().filter(is_cache).map(|(path, _)| path);
-        let inner: Vec<_> = caches
-            .filter(|path| grants.covering(&path.join("..")).as_ref().is_some_and(is_cache))
-            .cloned()
-            .collect();
-        self.policy.authority.grants.retain(|path, _| !inner.contains(path));
-        if self.policy.authority.project_store.is_none() {
-            make_caches_temporary(&mut self.policy.authority.grants);
-        }
-        Ok(())
-    }
-
-    /// Where this project's caches and copies are kept. Only a run that can change the project has
-    /// one: what is in a cache gets run by the next.
-    fn project_store(&self) -> Option<RealPath> {
-        let project = &self.policy.authority.working_dir.value;
-        self.policy
-            .authority
-            .grants
-            .get(project)
-            .filter(|grant| grant.role == Role::Work && grant.access == Access::Write)?;
-        let root = self
-            .places
-            .tracer
-            .trace(&RealPath::new("/"), self.places.cache_directories().swap_remove(0))
-            .real;
-        let is_usable = self.places.home.found.is_ok() && places::is_ours_to_make(&root);
-        if !is_usable || self.parent.is_some_and(|parent| parent.reach(&root) != Some(Access::Write)) {
-            return None;
-        }
-        let hash = crate::text::digest(project.as_os_str().as_bytes());
-        let label: String = project
-            .file_name()?
-            .to_string_lossy()
-            .chars()
-            .filter(char::is_ascii_alphanumeric)
-            .take(40)
-            .collect();
-        Some(root.join(format!("{label}-{hash}")))
     }
 
     /// Turns writable home files into copies, because a mounted file cannot be saved by rename,

@@ -1,6 +1,7 @@
 //! Merging layers into a [`Policy`] for this host.
 
 mod admit;
+mod caches;
 mod checkout;
 mod credentials;
 mod filter;
@@ -11,7 +12,11 @@ mod guard_lists;
 mod home_files;
 mod identity;
 mod idle_guards;
+mod mise;
+mod moved;
 mod network;
+mod programs;
+mod projects;
 mod requests;
 mod settings;
 mod settings_files;
@@ -48,8 +53,11 @@ pub fn resolve(
     let mut resolver = Resolver::new(&mut layers, places, parent, policy)?;
     let working_dir = resolver.working_dir()?;
     resolver.grants(working_dir)?;
+    resolver.programs()?;
     resolver.network()?;
     resolver.caches()?;
+    resolver.base_directories();
+    resolver.mise_tools();
     resolver.guards(None)?;
     resolver.home_copies()?;
     resolver.settings_files(false)?;
@@ -169,6 +177,8 @@ struct Resolver<'a> {
     is_key_store_missing: Vec<bool>,
     /// Grants that are made if they are missing.
     may_make: Vec<RealPath>,
+    /// What looks like a secret in a directory that `paths.programs` has granted.
+    beside_programs: Vec<RealPath>,
     policy: Policy,
 }
 
@@ -201,6 +211,7 @@ impl<'a> Resolver<'a> {
             key_store_links,
             is_key_store_missing,
             may_make,
+            beside_programs: Vec::new(),
             policy,
         };
         resolver.settings();

@@ -3,6 +3,7 @@
 use super::{Resolver, launch_dir};
 use crate::error::Result;
 use crate::paths::RealPath;
+use crate::policy::expand::variables_in;
 use crate::policy::limits::Limits;
 use crate::policy::profile::Text;
 use crate::policy::{Inherit, Sink, Source, Sourced, Watching, glob};
@@ -108,13 +109,7 @@ impl Resolver<'_> {
                 self.policy.authority.variables.path.extend(directory.map(|directory| directory.text));
             }
             for (name, value) in &layer.profile.env.set {
-                let named: Vec<_> = value
-                    .0
-                    .to_string_lossy()
-                    .split("${")
-                    .skip(1)
-                    .filter_map(|rest| rest.split(['}', ':']).next().map(str::to_owned))
-                    .collect();
+                let named = variables_in(&value.0);
                 if !source.is_flag() && !source.is_foreign() {
                     let unset = named.iter().filter(|from| self.places.variable(from).is_none());
                     let sourced = |from: &String| Sourced { value: from.clone(), source: source.clone() };
