@@ -38,6 +38,8 @@ spec:
             # sandbox-run's own filter.
             seccompProfile:
               type: Unconfined
+            # On Ubuntu 24.04 and later this is denied user namespaces. There, load the package's profile
+            # on the nodes, and use: { type: Localhost, localhostProfile: usr.bin.sandbox-run }
             appArmorProfile:
               type: Unconfined
           volumeMounts:

@@ -2,6 +2,7 @@
 
 pub mod claude;
 mod document;
+pub mod inner_sandbox;
 mod middleware;
 pub mod noolog;
 pub mod openclaw;

@@ -1,16 +1,25 @@
 //! `sandbox-run doctor`: finds out by trying.
 
+use std::ffi::OsStr;
+use std::path::Path;
 use std::process::{Command, Stdio};
 
+use clap::Parser;
 use serde::Serialize;
 
 use super::explain::GapReport;
 use super::options::Options;
 use super::{print, print_json, table};
 use crate::error::{Cannot, Error, Result};
-
 use crate::policy::places::Places;
-use crate::policy::plan;
+use crate::policy::{Network, ceiling, plan};
+
+#[derive(Parser)]
+#[command(no_binary_name = true)]
+struct Trial {
+    #[command(flatten)]
+    options: Options,
+}
 
 #[derive(Serialize)]
 struct Report {
@@ -46,25 +55,35 @@ impl Check {
 
 pub fn run(json: bool) -> Result<u8> {
     let scratch = tempfile::tempdir().cannot("create a scratch directory")?;
-    let abi = plan::landlock_abi();
+    // A ceiling holds no scratch directory, but it does let a run read the directory that it is in.
+    let ceiling = Path::new(ceiling::PATH).parent().filter(|_| Path::new(ceiling::PATH).exists());
+    let (places, abi) = (Places::find(), plan::landlock_abi());
+    let mut place = vec![OsStr::new("--cwd"), ceiling.unwrap_or(scratch.path()).as_os_str()];
+    place.extend(ceiling.iter().flat_map(|directory| [OsStr::new("--grant-ro"), directory.as_os_str()]));
+    let usual = Trial::try_parse_from(&place).map_err(|cause| Error::new(cause.to_string()))?;
+    let usual = usual.options.sandbox(&places, &[]).map(|(sandbox, _)| sandbox);
+    let is_cut = ceiling.is_some()
+        && usual.as_ref().is_ok_and(|it| it.policy.authority.network.value != Network::Host);
+
     let mut checks = vec![Check::new("landlock", abi.clone().map(|abi| format!("ABI {abi}")))];
     let mut trial = |name, flags: [&str; 2], enforced: &str| {
-        let check = Check::new(name, try_launch(scratch.path(), flags).map(|()| enforced.to_owned()));
+        let check = Check::new(name, try_launch(&place, flags).map(|()| enforced.to_owned()));
         let ok = check.ok;
         checks.push(check);
         ok
     };
     if abi.is_ok()
-        && !(trial("sandbox", ["--net", "host"], "namespaces, mounts, Landlock and seccomp")
-            && trial("network", ["--net", "none"], "a private network namespace"))
+        && !(trial(
+            "sandbox",
+            ["--net", if is_cut { "none" } else { "host" }],
+            "namespaces, mounts, Landlock and seccomp",
+        ) && trial("network", ["--net", "none"], "a private network namespace"))
     {
         trial("landlock-only", ["--isolation", "landlock"], "the weaker mode works: --isolation landlock");
     }
 
-    let mut options = Options::default();
-    options.cwd = Some(scratch.path().into());
-    let gaps = match options.sandbox(&Places::find(), &[]) {
-        Ok((sandbox, _)) => GapReport::all(&sandbox),
+    let gaps = match usual {
+        Ok(sandbox) => GapReport::all(&sandbox),
         Err(error) => {
             checks.extend(abi.is_ok().then(|| Check::new("profiles", Err(error))));
             Vec::new()
@@ -88,11 +107,11 @@ fn transparent_proxy() -> Check {
 }
 
 /// A real launch, so that `doctor` and a failed run give the same diagnosis.
-fn try_launch(directory: &std::path::Path, flags: [&str; 2]) -> Result<()> {
+fn try_launch(place: &[&OsStr], flags: [&str; 2]) -> Result<()> {
     let output = Command::new(std::env::current_exe().cannot("find this program")?)
         .args(flags)
-        .args(["--profile", "base", "--cwd"])
-        .arg(directory)
+        .args(["--profile", "base"])
+        .args(place)
         .args(["--", "sandbox-run", "--version"])
         .stdin(Stdio::null())
         .output()

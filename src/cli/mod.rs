@@ -17,6 +17,7 @@ mod grant;
 mod grants;
 mod hook;
 mod inline_policy;
+mod inner_sandbox;
 mod learn;
 mod log;
 mod options;

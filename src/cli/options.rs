@@ -10,6 +10,7 @@ use clap::ValueHint::{AnyPath, DirPath, FilePath};
 use super::foreign::Foreign;
 use super::grants::Grants;
 use super::inline_policy;
+use super::inner_sandbox;
 use crate::error::{Cannot, Result, error};
 use crate::policy::egress::Published;
 use crate::policy::filter::{RefGlob, RequestRule};
@@ -146,6 +147,9 @@ pub struct Options {
     /// Let the command make user namespaces of its own, as Chromium does
     #[arg(long)]
     allow_userns: bool,
+    /// Let the command run bubblewrap, and give up Landlock's file rules [default: if the agent needs it]
+    #[arg(long)]
+    allow_inner_sandbox: bool,
     /// Run although this cannot be enforced; `doctor` names the gaps
     #[arg(long, value_name = "NAME", hide_possible_values = true)]
     accept_gap: Vec<Gap>,
@@ -183,8 +187,10 @@ impl Options {
         let early = host.as_ref().ok().filter(|_| is_launch && is_full && parent.is_none());
         let early_init = early.and_then(|host| Init::early(host, own_network));
 
-        let policy = resolve(names, layers, places, bound)?;
+        let mut policy = resolve(names, layers, places, bound)?;
+        let agent = inner_sandbox::turn_on(&mut policy, argv, places);
         let mut sandbox = Sandbox::fit(policy, host?, places, parent, &descriptors)?;
+        agent.iter().for_each(|agent| inner_sandbox::warn_if_cut(agent, &sandbox.policy));
         tracing::debug!("resolved the policy");
         (sandbox.input_read, sandbox.early_init) = (input_read, early_init);
         Ok((sandbox, descriptors))
@@ -266,6 +272,7 @@ impl Options {
         profile.audit.file = self.events.map(Text);
         profile.isolation = self.isolation;
         profile.allow_userns = self.allow_userns.then_some(true);
+        profile.allow_inner_sandbox = self.allow_inner_sandbox.then_some(true);
         profile.network.mode = self.net;
         profile.network.allow = self.allow_host;
         profile.network.deny = self.deny_host;

@@ -59,7 +59,7 @@ pub fn supervise(
     {
         tracing::info!("the working directory {} is read-only ({})", cut.entry, cut.reason);
     }
-    let Outcome { ending, unsaved, needs, deferred } =
+    let Outcome { ending, unsaved, needs, hint, deferred } =
         sandbox.run(&places, name.as_deref(), argv.clone(), descriptors, detached)?;
     stderr::flush();
     afterwards(&places, &needs)?;
@@ -79,7 +79,11 @@ pub fn supervise(
         Ending::Broken(error) => Some(error!("the command was killed: {error}")),
         Ending::Exited(_) | Ending::Signalled(_) | Ending::Abandoned => None,
     };
-    complaint.iter().for_each(|complaint| tracing::error!("{complaint}"));
+    match (complaint, hint) {
+        (Some(complaint), _) => tracing::error!("{complaint}"),
+        (None, Some(hint)) => tracing::info!("{hint}"),
+        (None, None) => {}
+    }
     stderr::flush();
     deferred.leave_to_kernel();
     Ok(Exit::of(Ok(&ending)))

@@ -22,6 +22,7 @@ const ARCH: (seccompiler::TargetArch, u32) = (seccompiler::TargetArch::aarch64, 
 
 // These have the same number on every architecture.
 pub(super) const FCHMODAT2: c_long = 452;
+const SETXATTRAT: c_long = 463;
 const OPEN_TREE_ATTR: c_long = 467;
 /// `file_setattr`. Later calls have not been looked at, so they answer ENOSYS.
 const LAST_KNOWN: c_long = 469;
@@ -31,10 +32,7 @@ const X32: u32 = 0x4000_0000;
 /// Calls that answer EPERM, by what they would open up.
 #[rustfmt::skip]
 pub const DENIED: &[(&str, &[c_long])] = &[
-    ("mounts", &[
-        SYS_mount, SYS_umount2, SYS_pivot_root, SYS_open_tree, SYS_move_mount, SYS_fsopen,
-        SYS_fsconfig, SYS_fsmount, SYS_fspick, SYS_mount_setattr, OPEN_TREE_ATTR, SYS_open_by_handle_at,
-    ]),
+    ("file handles", &[SYS_open_by_handle_at]),
     ("bpf", &[SYS_bpf]),
     ("keyrings", &[SYS_add_key, SYS_request_key, SYS_keyctl]),
     ("io_uring", &[SYS_io_uring_setup, SYS_io_uring_enter, SYS_io_uring_register]),
@@ -48,10 +46,17 @@ pub const DENIED: &[(&str, &[c_long])] = &[
     ("hardware access", &[SYS_iopl, SYS_ioperm, SYS_modify_ldt]),
 ];
 
+const OLD_MOUNT_CALLS: [c_long; 3] = [SYS_mount, SYS_umount2, SYS_pivot_root];
+#[rustfmt::skip]
+const NEW_MOUNT_CALLS: [c_long; 8] = [
+    SYS_open_tree, SYS_move_mount, SYS_fsopen, SYS_fsconfig, SYS_fsmount, SYS_fspick, SYS_mount_setattr,
+    OPEN_TREE_ATTR,
+];
+/// The sizes of the attribute that holds a file's capabilities. A filter cannot read its name.
+const FILE_CAPABILITY_BYTES: [u32; 2] = [20, 24];
+
 const NEW_NAMESPACES: c_int =
     CLONE_NEWUSER | CLONE_NEWNS | CLONE_NEWPID | CLONE_NEWNET | CLONE_NEWIPC | CLONE_NEWUTS | CLONE_NEWCGROUP;
-/// What a program needs to use namespaces of its own.
-const WITHIN_NAMESPACES: [c_long; 2] = [SYS_setns, SYS_chroot];
 #[rustfmt::skip]
 const IPC: [c_long; 13] = [
     SYS_shmget, SYS_shmat, SYS_shmctl, SYS_semget, SYS_semop, SYS_semtimedop, SYS_semctl,
@@ -71,12 +76,24 @@ const SET_MODE: &[(c_long, u8)] = &[
 ];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Mounts {
+    #[default]
+    None,
+    /// For an inner sandbox: only in ways that its broker sees.
+    Brokered,
+    /// For the broker.
+    Any,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Filter {
     /// For root, whose setuid file in a grant would be a way to root for every user of the host.
     pub forbid_set_id: bool,
     /// The filter cannot tell a file from a directory, where the bit is harmless.
     pub allow_set_gid: bool,
     pub allow_userns: bool,
+    /// Any mounts bring new namespaces with them.
+    pub mounts: Mounts,
     // These three stand in for namespaces where there are none.
     pub forbid_network: bool,
     pub forbid_unix_sockets: bool,
@@ -102,17 +119,20 @@ impl Filter {
             (true, "terminal injection"),
             (true, "foreign ABIs"),
             (true, "other processes' limits"),
-            (!self.allow_userns, "new namespaces"),
+            (!self.allows_namespaces(), "new namespaces"),
             (self.forbid_set_id, if self.allow_set_gid { "setuid modes" } else { "setuid and setgid modes" }),
             (self.forbid_network, "network sockets"),
             (self.forbid_unix_sockets, "unix sockets but connected pairs"),
             (self.forbid_ipc, "System V and POSIX IPC"),
         ];
-        DENIED
-            .iter()
-            .map(|(name, _)| *name)
+        ((self.mounts == Mounts::None).then_some("mounts").into_iter())
+            .chain(DENIED.iter().map(|(name, _)| *name))
             .chain(others.into_iter().filter_map(|(on, name)| on.then_some(name)))
             .collect()
+    }
+
+    fn allows_namespaces(self) -> bool {
+        self.allow_userns || self.mounts != Mounts::None
     }
 
     pub fn compile(self) -> Result<Program> {
@@ -165,7 +185,18 @@ impl Filter {
             (SYS_prlimit64, vec![own_limits, no_new_limit]),
             (SYS_ioctl, vec![SeccompRule::new(no_injection.collect::<Result<_, _>>()?)?]),
         ]);
-        if !self.allow_userns {
+        if self.mounts == Mounts::Brokered {
+            // With the broker gone, a new listener would be asked in its place.
+            rules.insert(SYS_seccomp, no_bit(1, SECCOMP_FILTER_FLAG_NEW_LISTENER as u32)?);
+        }
+        if self.mounts == Mounts::Brokered && self.forbid_set_id {
+            // Capabilities that root sets on a file in a namespace of its own hold on the host too.
+            for call in [SYS_setxattr, SYS_lsetxattr, SYS_fsetxattr] {
+                let other_size = FILE_CAPABILITY_BYTES.iter().map(|&size| compare(3, Ne, size));
+                rules.insert(call, vec![SeccompRule::new(other_size.collect::<Result<_, _>>()?)?]);
+            }
+        }
+        if !self.allows_namespaces() {
             rules.insert(SYS_clone, no_bit(0, NEW_NAMESPACES as u32)?);
             rules.insert(SYS_unshare, no_bit(0, (NEW_NAMESPACES | CLONE_NEWTIME) as u32)?);
         }
@@ -179,19 +210,29 @@ impl Filter {
     fn ranges(self, rules: &Rules) -> Vec<(u32, Outcome)> {
         let mut outcomes = [Outcome::Allow; LAST_KNOWN as usize + 1];
         let mut set = |call: c_long, outcome| outcomes[call as usize] = outcome;
-        let optional = WITHIN_NAMESPACES
-            .iter()
-            .filter(|_| !self.allow_userns)
-            .chain(IPC.iter().filter(|_| self.forbid_ipc));
-        DENIED
-            .iter()
-            .flat_map(|(_, calls)| *calls)
-            .chain(optional)
-            .for_each(|&call| set(call, Outcome::Fail(EPERM)));
+        let optional: [(bool, &[c_long]); 5] = [
+            (self.mounts == Mounts::None, &OLD_MOUNT_CALLS),
+            (self.mounts == Mounts::None, &NEW_MOUNT_CALLS),
+            (!self.allows_namespaces(), &[SYS_chroot, SYS_setns]),
+            // A sub-agent without a broker could be handed a mount namespace that lacks the guards.
+            (self.mounts == Mounts::Brokered, &[SYS_setns]),
+            (self.forbid_ipc, &IPC),
+        ];
+        let optional = optional.into_iter().filter_map(|(is_denied, calls)| is_denied.then_some(calls));
+        for &call in DENIED.iter().map(|(_, calls)| *calls).chain(optional).flatten() {
+            set(call, Outcome::Fail(EPERM));
+        }
+        if self.mounts == Mounts::Brokered {
+            // ENOSYS makes callers use mount(2), which the broker sees, and the older calls for attributes.
+            for call in NEW_MOUNT_CALLS.into_iter().chain(self.forbid_set_id.then_some(SETXATTRAT)) {
+                set(call, Outcome::Fail(ENOSYS));
+            }
+        }
         rules.keys().for_each(|&call| set(call, Outcome::Inspect));
         // A filter cannot read the structs that these take. ENOSYS makes callers use the older call.
         set(SYS_clone3, Outcome::Fail(ENOSYS));
-        if self.forbid_set_id {
+        // Bubblewrap needs openat2. A setuid file that is made with it loses the bit as soon as it has content.
+        if self.forbid_set_id && self.mounts == Mounts::None {
             set(SYS_openat2, Outcome::Fail(ENOSYS));
         }
         let mut ranges: Vec<_> = (0..).zip(outcomes).collect();

@@ -4,4 +4,5 @@ pub mod capabilities;
 pub mod filter;
 pub mod landlock;
 pub mod observed;
+pub mod scopes;
 pub mod seccomp;

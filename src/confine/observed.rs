@@ -1,4 +1,4 @@
-//! The calls that `--watch` and `learn` look at, and the filter that announces them.
+//! The calls that the observer is shown, and the filter that announces them.
 
 use libc::*;
 
@@ -83,4 +83,40 @@ pub fn filter(only_writes: bool) -> Program {
     }
     program.push(allow);
     portable(program)
+}
+
+#[rustfmt::skip]
+const BROKERED: &[c_long] = &[
+    SYS_mount, SYS_unlinkat, SYS_renameat, SYS_renameat2,
+    #[cfg(target_arch = "x86_64")] SYS_unlink,
+    #[cfg(target_arch = "x86_64")] SYS_rmdir,
+    #[cfg(target_arch = "x86_64")] SYS_rename,
+];
+
+/// The start of a filter, which announces the calls that the broker of an inner sandbox makes. The rest
+/// is [`filter`] or [`nothing`].
+pub fn brokered(with_id_maps: bool) -> Program {
+    let announce = statement(BPF_RET, SECCOMP_RET_USER_NOTIF);
+    let load = |offset| statement(BPF_LD | BPF_W | BPF_ABS, offset);
+    let mut program = vec![load(0)];
+    for &call in BROKERED {
+        program.extend([jump(BPF_JEQ, call as u32, 0, 1), announce.clone()]);
+    }
+    for &Observed(call, intent, ..) in OBSERVED.iter().filter(|_| with_id_maps) {
+        let Intent::Open(flags) = intent else { continue };
+        // An id map is opened for writing and never created, which leaves most other opens out.
+        program.extend([
+            load(0),
+            jump(BPF_JEQ, call as u32, 0, 4),
+            load(16 + 8 * flags as u32),
+            jump(BPF_JSET, O_CREAT as u32, 2, 0),
+            jump(BPF_JSET, (O_WRONLY | O_RDWR) as u32, 0, 1),
+            announce.clone(),
+        ]);
+    }
+    portable(program)
+}
+
+pub fn nothing() -> Program {
+    portable(vec![statement(BPF_RET, SECCOMP_RET_ALLOW)])
 }

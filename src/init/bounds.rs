@@ -19,6 +19,8 @@ pub struct Bounds {
     pub tmpfs_bytes: u64,
     /// Those of the sandboxes above, and last our own.
     pub filters: Vec<Program>,
+    /// The top-level plan's, if every plan from there to ours has one.
+    pub brokered: Option<Program>,
     /// Ours, as of when a sub-agent last started.
     pub guards: super::guards::Inherited,
     /// The roots of the mounts whose sockets can be handed to a sub-agent: the sockets that were
@@ -37,6 +39,7 @@ impl Bounds {
             max_concurrent: plan.max_concurrent.min(parent.map_or(u32::MAX, |parent| parent.max_concurrent)),
             tmpfs_bytes: plan.tmpfs_bytes.min(parent.map_or(u64::MAX, |parent| parent.tmpfs_bytes)),
             filters,
+            brokered: plan.brokered.as_ref().and(parent.map_or(&plan.brokered, |it| &it.brokered).clone()),
             ..Self::default()
         })
     }

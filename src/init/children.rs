@@ -36,7 +36,7 @@ pub struct Children {
     /// Each one's name, its init, and our channel to that.
     running: Vec<(String, Pid, Channel)>,
     /// See [`Parent::proc`].
-    proc: Option<OwnedFd>,
+    pub proc: Option<OwnedFd>,
     limiter: Option<Channel>,
 }
 

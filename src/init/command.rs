@@ -3,12 +3,12 @@
 
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 
-use caps::Capability::{self, CAP_DAC_READ_SEARCH, CAP_SYS_PTRACE};
+use caps::Capability::{self, CAP_DAC_READ_SEARCH, CAP_SETFCAP, CAP_SYS_CHROOT, CAP_SYS_PTRACE};
 use nix::sched::CloneFlags;
 use rustix::process::Pid;
 
 use super::service::Sandbox;
-use crate::confine::{capabilities, seccomp};
+use crate::confine::capabilities;
 use crate::error::{Cannot, Result};
 use crate::protocol::channel::Channel;
 use crate::protocol::job::{Descriptors, Launch};
@@ -18,6 +18,8 @@ use crate::sys::process::{self, BeforeExec};
 
 /// What the confined process gets.
 pub struct Confined<'a> {
+    pub config: &'a super::Config,
+    pub bounds: &'a super::Bounds,
     pub launch: &'a Launch,
     pub logs: &'a Logs,
     /// For the spawner. Each message carries a caller's connection, and one back says that it is idle.
@@ -40,28 +42,25 @@ impl Sandbox {
         calls: &Channel,
         descriptors: Option<&Descriptors>,
     ) -> Result<Result<Pid, Ending>> {
+        let Self { config, bounds, launch, policy, .. } = self;
         // It stays out of Landlock, which would keep it from reading the paths in the command's memory.
-        let observe = |ours: &Channel| (self.config.observer)(ours, &self.policy);
+        let proc = self.children.proc.as_ref().filter(|_| bounds.brokered.is_some() && config.uid == 0);
+        let kept: Vec<_> = proc.into_iter().chain([policy]).map(AsRawFd::as_raw_fd).collect();
+        let rights = [CAP_SYS_PTRACE, CAP_DAC_READ_SEARCH, CAP_SYS_CHROOT, CAP_SETFCAP];
+        let observer = |_| fork_with(&rights, &kept, |ours| (config.observer)(ours, policy, bounds, proc));
         let observer =
-            || fork_with(&[CAP_SYS_PTRACE, CAP_DAC_READ_SEARCH], &[self.policy.as_raw_fd()], observe);
-        let observer = self.launch.plan.observed.as_ref().map(|_| observer()).transpose()?.map(|it| it.1);
-        let (launch, proxy, terminal) = (&self.launch, self.proxy.as_ref(), self.terminal.as_ref());
-        let start =
-            Confined { launch, logs, calls, proxy, observer: observer.as_ref(), descriptors, terminal };
-        let child =
-            |process: BeforeExec| self.confine().and_then(|()| (self.config.command)(&process, &start));
+            bounds.brokered.as_ref().or(launch.plan.observed.as_ref()).map(observer).transpose()?;
+        let (proxy, terminal) = (self.proxy.as_ref(), self.terminal.as_ref());
+        let observer = observer.as_ref().map(|(_, channel)| channel);
+        let start = Confined { config, bounds, launch, logs, calls, proxy, observer, descriptors, terminal };
+        let child = |process: BeforeExec| {
+            capabilities::keep_only(&[])?;
+            bounds.brokered.is_none().then(|| self.ruleset.enforce()).transpose()?;
+            (config.command)(&process, &start)
+        };
         let spawned = process::spawn(child).cannot("start the command")?;
-        observer
-            .iter()
-            .try_for_each(|observer| super::setup::tell(supervisor, &Event::Observing, &[observer]))?;
+        observer.map(|it| super::setup::tell(supervisor, &Event::Observing, &[it])).transpose()?;
         spawned.map_or_else(|failure| failure.map(Err), |pid| Ok(Ok(pid)))
-    }
-
-    fn confine(&self) -> Result<()> {
-        capabilities::keep_only(&[])?;
-        self.ruleset.enforce()?;
-        // The outermost first, and all after Landlock: a filter can make a later call only seem to succeed.
-        self.bounds.filters.iter().try_for_each(seccomp::install)
     }
 }
 

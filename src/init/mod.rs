@@ -21,7 +21,7 @@ use std::os::fd::OwnedFd;
 
 use nix::sched::CloneFlags;
 
-use self::bounds::Bounds;
+pub use self::bounds::Bounds;
 use crate::error::Result;
 use crate::protocol::channel::Channel;
 use crate::protocol::log::Logs;
@@ -49,10 +49,10 @@ pub struct Config {
     pub has_namespaces: bool,
     // The code of the processes that init forks. It runs only after init's rights are given up, which
     // is why it is handed in and not imported.
-    /// Forks the spawner and becomes the command, or returns why it did not.
+    /// Installs the filters, forks the spawner and becomes the command, or returns why it did not.
     pub command: fn(&BeforeExec, &command::Confined<'_>) -> Result<Ending>,
-    /// Gets its channel, and the policy's blob.
-    pub observer: fn(&Channel, &OwnedFd) -> Option<()>,
+    /// Gets its channel, the policy's blob, the bounds, and for root's broker a writable `/proc`.
+    pub observer: fn(&Channel, &OwnedFd, &Bounds, Option<&OwnedFd>) -> Option<()>,
     /// Gets its channel, the supervisor's, the plan, and a writable `/proc`. See `network`.
     pub network: fn(&Channel, &Channel, &crate::protocol::plan::Plan, &OwnedFd) -> Option<()>,
 }

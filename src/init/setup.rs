@@ -18,7 +18,7 @@ use super::{Config, Parent};
 use crate::confine::landlock::Ruleset;
 use crate::error::{Cannot, Kind, Result, error};
 use crate::mounts::builder::Builder;
-use crate::mounts::calls::open;
+use crate::mounts::calls::{new_proc, open};
 use crate::mounts::files::create;
 use crate::paths::RealPath;
 use crate::protocol::blob;
@@ -27,7 +27,7 @@ use crate::protocol::channel::Channel;
 use crate::protocol::job::{Attached, Descriptors, Launch};
 use crate::protocol::log::{self, Entry, Logs};
 use crate::protocol::messages::{Ending, Event, Order};
-use crate::protocol::plan::{Rights, Step};
+use crate::protocol::plan::{Access, Rights, Step};
 use crate::sys::terminal::Pty;
 use crate::sys::{self, signal};
 
@@ -125,9 +125,10 @@ pub fn launch(
 
     let ((spawner, calls), (leader, terminal)) =
         (Channel::pair()?, pty.map(|pty| (pty.leader, pty.follower)).unzip());
-    let proc = parent.as_ref().map(|parent| parent.proc.try_clone()).transpose().cannot("keep /proc")?;
+    let own_proc = || bounds.brokered.as_ref().map(|_| new_proc(Access::Write));
+    let proc = parent.as_ref().map(|it| it.proc.try_clone()).or_else(own_proc).transpose();
     let mut sandbox = Sandbox {
-        children: Children::new(proc, limiter),
+        children: Children::new(proc.cannot("keep /proc")?, limiter),
         grants: Grants::new(plan),
         description: Description::new(&launch.profiles, &plan.working_dir, &launch.job.argv),
         parent: parent.map(|parent| parent.init.try_clone()).transpose()?,

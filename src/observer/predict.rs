@@ -1,14 +1,13 @@
 //! Telling from a call's arguments whether it will be denied.
 
 use std::ffi::OsStr;
-use std::io::IoSliceMut;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use serde::{Deserialize, Serialize};
 
+use super::memory;
 use crate::confine::observed::{Intent, Observed, WRITES};
 use crate::mounts::calls::{file_type, is_read_only, mount_at, open};
 use crate::paths::RealPath;
@@ -97,26 +96,12 @@ pub fn predict(
 
 /// The absolute path that a call names.
 fn named_path(pid: u32, directory: Option<i32>, address: u64) -> Option<PathBuf> {
-    const PAGE: usize = 4096;
-    let (mut bytes, base) = ([0; libc::PATH_MAX as usize], address as usize);
-    // In two parts, because the string may end just before a page that is not mapped.
-    let first = PAGE - base % PAGE;
-    let parts = [
-        RemoteIoVec { base, len: first },
-        RemoteIoVec { base: base.checked_add(first)?, len: bytes.len() - first },
-    ];
-    let length = process_vm_readv(
-        nix::unistd::Pid::from_raw(pid.cast_signed()),
-        &mut [IoSliceMut::new(&mut bytes)],
-        &parts,
-    )
-    .ok()?;
-    let name = bytes[..length].split(|&byte| byte == 0).next().filter(|name| !name.is_empty())?;
+    let name = memory::read_text(pid, address).ok().filter(|name| !name.is_empty())?;
     let start = match directory {
         _ if name.starts_with(b"/") => PathBuf::new(),
         None | Some(libc::AT_FDCWD) => std::fs::read_link(format!("/proc/{pid}/cwd")).ok()?,
         Some(fd) => std::fs::read_link(format!("/proc/{pid}/fd/{fd}")).ok()?,
     };
-    Some(start.join(OsStr::from_bytes(name)))
-        .filter(|path| path.is_absolute() && path.as_os_str().len() < bytes.len())
+    Some(start.join(OsStr::from_bytes(&name)))
+        .filter(|path| path.is_absolute() && path.as_os_str().len() < libc::PATH_MAX as usize)
 }

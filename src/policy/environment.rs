@@ -13,6 +13,7 @@ use super::{Isolation, Network, Policy, Source, Sourced, Verdict, glob};
 use crate::paths::RealPath;
 use crate::paths::inside::{INSIDE_BIN, INSIDE_CERTIFICATES};
 
+pub const INSIDE_GIT_CONFIG: &str = "/dev/sandbox-run/gitconfig";
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -139,6 +140,7 @@ pub fn locate(policy: &Policy, run_dir: &RealPath, path: &Path) -> PathBuf {
         (Isolation::Landlock, Ok(rest)) if matches!(policy.verdict(path), Verdict::Private(_)) => {
             run_dir.join("home").join(rest).to_path_buf()
         }
+        (Isolation::Landlock, _) if path == INSIDE_GIT_CONFIG => run_dir.join("sub/gitconfig").to_path_buf(),
         _ => path.to_owned(),
     }
 }

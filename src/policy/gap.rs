@@ -31,4 +31,6 @@ pub enum Gap {
     HostMetadata,
     /// With Landlock alone, sub-agents are not queued.
     SubagentLimits,
+    /// With `allow_inner_sandbox`, files are confined by the mounts alone, without Landlock.
+    InnerSandbox,
 }

@@ -9,6 +9,7 @@ use rustix::fs::FileType;
 use serde::{Deserialize, Serialize};
 
 use super::git_guards::copy_behind;
+use super::git_index;
 use super::trace::{Trace, Tracer};
 use crate::error::{Cannot, Result, error};
 use crate::paths::{PathMap, RealPath};
@@ -19,6 +20,7 @@ const MAX_DIRECTORIES: usize = 16384;
 pub const BULK: [&str; 5] = ["objects", "refs", "logs", "lfs", "rr-cache"];
 const MAX_INCLUDES: usize = 64;
 const MAX_FILE_BYTES: u64 = 1 << 20;
+const MAX_INDEX_BYTES: u64 = 256 << 20;
 
 #[derive(Default)]
 pub struct Checkout {
@@ -164,7 +166,7 @@ impl Checkout {
 }
 
 /// A path of git's configuration, in which `~/` and `~USER/` stand for the home directory.
-fn with_home(value: &[u8]) -> PathBuf {
+pub fn with_home(value: &[u8]) -> PathBuf {
     let path = Path::new(OsStr::from_bytes(value));
     let named = std::env::var_os("USER").map(|user| [OsStr::new("~"), &user].join(OsStr::new("")));
     let rest = path.strip_prefix("~").ok().or_else(|| path.strip_prefix(named?).ok());
@@ -200,6 +202,36 @@ fn back_pointer(tracer: &Tracer, git_dir: &RealPath) -> Option<Trace> {
 /// An agent can write that file, so it counts only if the other end, which the agent could not
 /// have written, names `top` in return.
 pub fn repository_of(tracer: &Tracer, top: &RealPath) -> Option<RealPath> {
+    if tracer.file_type(&top.join(".git")).ok()?.is_dir() {
+        return None;
+    }
+    linked_repository_of(tracer, top).or_else(|| separate_repository_of(tracer, top))
+}
+
+/// After `git init --separate-git-dir`, or with a link for `.git`, no file names the checkout. But the index
+/// has the inode and the time of change of its files, and no command can give those to a file of its own.
+fn separate_repository_of(tracer: &Tracer, top: &RealPath) -> Option<RealPath> {
+    let git_dir = git_dir_of(tracer, top);
+    let is_apart = !git_dir.starts_with(top) && !top.starts_with(&git_dir);
+    (is_apart && ["HEAD", "objects"].iter().all(|part| tracer.file_type(&git_dir.join(part)).is_ok()))
+        .then_some(())?;
+    let index = git_dir.join("index");
+    let (index, _) =
+        crate::file::read_regular(rustix::fs::CWD, &tracer.locate(&index), MAX_INDEX_BYTES).ok()?;
+    let is_same = |entry: &git_index::Entry<'_>| {
+        let trace = tracer.trace(top, entry.path);
+        let is_plain = trace.links.is_empty() && trace.real.starts_with(top);
+        let stamp =
+            |stat: rustix::fs::Stat| [stat.st_ctime as u32, stat.st_ctime_nsec as u32, stat.st_ino as u32];
+        is_plain && tracer.lstat(&trace.real).is_ok_and(|stat| stamp(stat) == entry.stamp)
+    };
+    let mut is_its_checkout = false;
+    git_index::for_each(&index, |entry| is_its_checkout = is_its_checkout || is_same(&entry));
+    is_its_checkout.then_some(git_dir)
+}
+
+/// That of a linked worktree or a submodule.
+fn linked_repository_of(tracer: &Tracer, top: &RealPath) -> Option<RealPath> {
     let pointer = top.join(".git");
     let git_dir = tracer.trace(top, read_pointer(tracer, &pointer, "gitdir: ")?).real;
     let back =

@@ -8,12 +8,14 @@ const EXTENDED: u16 = 0x4000;
 const STAGE: u16 = 0x3000;
 const SKIP_WORKTREE: u16 = 0x4000;
 const NAME_LENGTH: u16 = 0xfff;
-/// The ten numbers that `stat` gave, of which the mode is the seventh.
+/// The ten numbers that `stat` gave.
 const STAT_BYTES: usize = 40;
 
 pub struct Entry<'a> {
     pub path: &'a Path,
     pub mode: u32,
+    /// The file's time of last change in seconds and nanoseconds, and its inode, when git last looked.
+    pub stamp: [u32; 3],
     pub skips_worktree: bool,
     /// It is one side of a conflict.
     pub is_unmerged: bool,
@@ -41,7 +43,8 @@ fn parse(bytes: &[u8], id_length: usize, visit: &mut dyn FnMut(Entry<'_>)) -> Op
     let mut name = Vec::new();
     for _ in 0..count {
         let before = rest.len();
-        let mode = u32::from_be_bytes(*rest.split_off(..STAT_BYTES + id_length)?[24..].first_chunk()?);
+        let (numbers, _) = rest.split_off(..STAT_BYTES + id_length)?.as_chunks();
+        let [seconds, nanoseconds, inode, mode] = [0, 1, 5, 6].map(|at| u32::from_be_bytes(numbers[at]));
         let flags = u16::from_be_bytes(take(&mut rest)?);
         let extended = if flags & EXTENDED != 0 { u16::from_be_bytes(take(&mut rest)?) } else { 0 };
         let kept = if version == 4 { name.len().checked_sub(take_varint(&mut rest)?)? } else { 0 };
@@ -59,6 +62,7 @@ fn parse(bytes: &[u8], id_length: usize, visit: &mut dyn FnMut(Entry<'_>)) -> Op
         visit(Entry {
             path,
             mode,
+            stamp: [seconds, nanoseconds, inode],
             skips_worktree: extended & SKIP_WORKTREE != 0,
             is_unmerged: flags & STAGE != 0,
         });

@@ -41,8 +41,11 @@ pub struct Profile {
     /// Reports denied writes as they happen.
     pub watch: Option<bool>,
 
-    /// Lets the command make user namespaces of its own. It can never mount.
+    /// Lets the command make user namespaces of its own, but no mounts.
     pub allow_userns: Option<bool>,
+    /// Lets the command make namespaces and mounts of its own, as bubblewrap does, and gives up Landlock's
+    /// file rules for that. Unless this is set, it is on only for an agent whose own sandbox needs it.
+    pub allow_inner_sandbox: Option<bool>,
     /// Shows the user's git settings and the files that they include, without credentials.
     pub git_config: Option<bool>,
     /// A profile to add when the command has this file name. An empty one adds none.

@@ -33,6 +33,8 @@ pub struct Plan {
     pub filter: Program,
     /// Announces calls to the observer, for `--watch` and `learn`.
     pub observed: Option<Program>,
+    /// For an inner sandbox: what goes before `observed`. The command then has no Landlock rules for files.
+    pub brokered: Option<Program>,
     pub timeout: Option<Duration>,
     /// For a sub-agent that is to have a cgroup of its own: its `Limits`, encoded. Init only hands them on.
     pub limits: Option<Vec<u8>>,

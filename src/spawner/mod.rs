@@ -6,6 +6,7 @@
 //! becomes the first command, and forks a monitor for each `exec` and `cp`.
 
 mod command;
+mod filters;
 pub mod inheritance;
 mod monitor;
 pub mod program;
@@ -19,7 +20,6 @@ use nix::sched::CloneFlags;
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Signal, WaitOptions};
 
-use crate::confine::seccomp;
 use crate::error::{Cannot, Result, error};
 use crate::init::command::Confined;
 use crate::protocol::call::{Reply, Route};
@@ -30,12 +30,10 @@ use crate::protocol::plan::Action;
 use crate::sys::process::{self, BeforeExec};
 use crate::sys::{poll, signal, wake};
 
-/// Forks the spawner, and becomes the first command. With none to become, it returns `Ending::Exited`.
+/// Installs the filters, forks the spawner, and becomes the first command.
+/// With none to become, it returns `Ending::Exited`.
 pub fn start(process: &BeforeExec, sandbox: &Confined<'_>) -> Result<Ending> {
-    if let Some((observer, program)) = sandbox.observer.zip(sandbox.launch.plan.observed.as_ref()) {
-        let listener = crate::sys::notify::install(&seccomp::instructions(program));
-        listener.and_then(|listener| observer.send(&(), &[listener.as_fd()])).cannot("watch the command")?;
-    }
+    filters::install(sandbox)?;
     let kept: Vec<_> =
         sandbox.logs.channels().chain([sandbox.calls]).chain(sandbox.proxy).map(AsRawFd::as_raw_fd).collect();
     // As init's child, and not the command's, which would take it for one of its own.

@@ -48,6 +48,15 @@ impl Alerts {
         if is_placeholder(&path) {
             return None;
         }
+        // An agent's own sandbox makes empty files to mount on, and removes them. One that stays is reported at the end.
+        let is_empty =
+            || path.symlink_metadata().ok().is_none_or(|found| found.is_file() && found.len() == 0);
+        if policy.authority.allow_inner_sandbox.value
+            && policy.verdict(&path).access().is_some()
+            && is_empty()
+        {
+            return None;
+        }
         let warning = match policy.verdict(&path) {
             Verdict::Hidden(..) => format!(
                 "{path} appeared during the run, and is hidden now; until then the command could read and write it"

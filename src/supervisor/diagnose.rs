@@ -111,6 +111,18 @@ pub fn exec(name: &OsStr, errno: i32, policy: &Policy, places: &Places) -> Error
 
 /// What the command, or its `#!` interpreter, or that one's, lacks inside the sandbox.
 pub fn missing_program(name: &OsStr, policy: &Policy, places: &Places) -> Option<Error> {
+    let (what, remedy) = search(name, policy, places)?;
+    let error = error!("cannot run `{}`: {what}", show(name));
+    Some(remedy.into_iter().fold(error, |error, remedy| error.remedy(format!("allow it with: {remedy}"))))
+}
+
+/// The same, with the flags that would show it.
+pub fn lack_of(name: &OsStr, policy: &Policy, places: &Places) -> Option<(String, String)> {
+    search(places.argument(name.as_ref()).as_os_str(), policy, places)
+        .and_then(|(what, remedy)| Some((what, remedy?)))
+}
+
+fn search(name: &OsStr, policy: &Policy, places: &Places) -> Option<(String, Option<String>)> {
     let search_path = environment::build(policy, &RealPath::new("/")).remove(OsStr::new("PATH"))?.value;
     let mut wanted = name.to_owned();
     for _ in 0..4 {
@@ -124,15 +136,10 @@ pub fn missing_program(name: &OsStr, policy: &Policy, places: &Places) -> Option
         // The first that is in view is the one that runs.
         match judged.min_by_key(|(_, obstacle)| obstacle.is_some()) {
             Some((program, None)) => wanted = interpreter(&program)?,
-            Some((_, Some((what, remedy)))) => {
-                return Some(
-                    error!("cannot run `{}`: {what}", show(name)).remedy(format!("allow it with: {remedy}")),
-                );
-            }
+            Some((_, Some((what, remedy)))) => return Some((what, Some(remedy))),
             None => {
-                return (wanted != name).then(|| {
-                    error!("cannot run `{}`: its interpreter {} does not exist", show(name), show(&wanted))
-                });
+                return (wanted != name)
+                    .then(|| (format!("its interpreter {} does not exist", show(&wanted)), None));
             }
         }
     }

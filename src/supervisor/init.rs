@@ -23,7 +23,7 @@ use crate::sys;
 /// Dropping it ends the sandbox.
 pub struct Init {
     /// None for a sub-agent's, and once it has been reaped.
-    pid: Option<Pid>,
+    pub(super) pid: Option<Pid>,
     pub channel: Channel,
 }
 

@@ -18,7 +18,7 @@ use super::{Init, Sandbox, descriptors, diagnose, handover, mount_points, parent
 use crate::error::{Cannot, Result};
 use crate::logger::sinks::Sinks;
 use crate::policy::places::Places;
-use crate::policy::{Isolation, Watching, environment, plan};
+use crate::policy::{Isolation, Network, Watching, environment, plan};
 use crate::protocol::channel;
 use crate::protocol::job::{Attached, Descriptors, Inheritance, Job, Launch};
 use crate::protocol::messages::Ending;
@@ -139,6 +139,9 @@ impl Sandbox {
             }
             None => Box::new(JobControl::new(&init.channel, terminal, patience)?),
         };
+        let authority = &self.policy.authority;
+        let is_offline =
+            authority.network.value == Network::None && authority.isolation.value == Isolation::Full;
         let supervisor = Supervisor {
             init: &init.channel,
             job: Box::new(Owned { front: job, init: &init.channel, owner: self.owner.take() }),
@@ -147,6 +150,7 @@ impl Sandbox {
             reporter,
             proxy,
             observer: None,
+            offline: init.pid.filter(|_| is_offline),
             has_started: false,
         };
         let mut ending = supervisor.run(patience).map_err(|error| diagnose::launch(error, &self.policy));

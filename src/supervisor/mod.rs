@@ -12,6 +12,7 @@ pub mod diagnose;
 mod grants;
 mod handover;
 pub mod helper;
+pub mod hint;
 mod id_map;
 mod init;
 pub mod job_control;

@@ -30,6 +30,7 @@ pub struct Reporter<'a> {
     /// The policy at the end, if a live grant has changed it.
     pub last_policy: Option<Policy>,
     refused: BTreeSet<String>,
+    pub counters: Option<super::hint::Counters>,
     failures: BTreeSet<String>,
     /// The first denial of each target.
     pub denied: Vec<Denial>,
@@ -46,6 +47,7 @@ impl<'a> Reporter<'a> {
             log: Log::default(),
             usage: Usage::default(),
             last_policy: None,
+            counters: None,
             refused: BTreeSet::new(),
             failures: BTreeSet::new(),
             denied: Vec::new(),

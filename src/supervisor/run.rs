@@ -12,7 +12,7 @@ use super::patience::Patience;
 use super::proxy::Proxy;
 use super::report::{self, Report, RunSummary, Summary};
 use super::reporter::Reporter;
-use super::{Init, Sandbox, diagnose, helper};
+use super::{Init, Sandbox, diagnose, helper, hint};
 use crate::cgroup::Cgroup;
 use crate::error::{Cannot, Result, error};
 use crate::logger::lines::{self, Exit};
@@ -35,6 +35,8 @@ pub struct Outcome {
     pub unsaved: bool,
     /// What the denials that were seen call for.
     pub needs: Needs,
+    /// The likely cause, if the command failed and a denial may explain that.
+    pub hint: Option<String>,
     pub deferred: DeferredFree,
 }
 
@@ -151,7 +153,20 @@ impl Sandbox {
         init.end(patience);
         reporter.log.end(&ending, patience);
         tracing::debug!("cleared up");
-        Ok(Outcome { ending: ending?, needs: reporter.denials.needs, unsaved: finished.is_err(), deferred })
+        // A denial that was seen has been named already.
+        let is_unexplained = matches!(ending, Ok(Ending::Exited(1..))) && reporter.denials.needs.is_empty();
+        let hint = is_unexplained.then(|| {
+            let lacked_a_route = reporter.counters.and_then(|counters| counters.has_lacked_a_route());
+            let policy = reporter.last_policy.as_ref().unwrap_or(&self.policy);
+            hint::after_failure(&argv, lacked_a_route == Some(true), policy, places)
+        });
+        Ok(Outcome {
+            ending: ending?,
+            hint: hint.flatten(),
+            needs: reporter.denials.needs,
+            unsaved: finished.is_err(),
+            deferred,
+        })
     }
 
     fn get_init(&mut self, name: Option<&str>, argv: &[OsString], cgroup: Option<&Cgroup>) -> Result<Init> {

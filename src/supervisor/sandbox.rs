@@ -12,7 +12,7 @@ use crate::paths::{PathMap, RealPath};
 use crate::policy::ceiling::Ceiling;
 use crate::policy::places::Places;
 use crate::policy::plan::{Host, gaps};
-use crate::policy::{Gap, Held, Isolation, Policy, Role, Source, narrow, root_only};
+use crate::policy::{Gap, Held, Isolation, Policy, Role, Source, Sourced, narrow, root_only};
 use crate::protocol::job::Descriptors;
 
 pub struct Sandbox {
@@ -52,6 +52,11 @@ impl Sandbox {
             policy = ceiling.bound(policy)?;
         }
         policy.check_filtered_ports()?;
+        if policy.authority.allow_inner_sandbox.value && host.landlock_abi < 6 {
+            // The command is then in no Landlock domain, which is what keeps it from tracing a new init.
+            let source = Source::rule("an inner sandbox before Linux 6.12");
+            policy.authority.max_depth = Sourced { value: 0, source };
+        }
         let mut id_mapped = PathMap::new();
         if parent.is_none() && host.is_root() {
             id_mapped.extend(is_full.then(|| id_map::system_directories(&policy)).into_iter().flatten());

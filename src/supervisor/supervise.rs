@@ -27,6 +27,8 @@ pub struct Supervisor<'a, 'b> {
     pub reporter: &'a mut Reporter<'b>,
     pub proxy: Option<Proxy>,
     pub observer: Option<Channel>,
+    /// Init's id, if the sandbox has no network.
+    pub offline: Option<rustix::process::Pid>,
     pub has_started: bool,
 }
 
@@ -87,6 +89,7 @@ impl Supervisor<'_, '_> {
             Event::Observing => self.observer = fds.pop().map(Channel),
             Event::Started(mounts) => {
                 self.has_started = true;
+                self.reporter.counters = self.offline.and_then(super::hint::Counters::of);
                 tracing::debug!("started the command; init's mounts took {mounts:.2?}");
                 self.job.hear(&event, fds)?;
             }

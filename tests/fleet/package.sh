@@ -62,6 +62,12 @@ apparmor_has_the_profile_only_where_it_can_parse_it() {
         exits 0 sandbox-run -- cat /proc/self/attr/apparmor/current
         says usr.bin.sandbox-run
 
+        # As in a pod: the runtime enters the profile by name, and the program may be anywhere.
+        cp /usr/bin/sandbox-run /tmp/in-a-pod
+        exits 0 aa-exec --profile usr.bin.sandbox-run -- setpriv --no-new-privs /tmp/in-a-pod -- cat /proc/self/attr/apparmor/current
+        says usr.bin.sandbox-run
+        rm /tmp/in-a-pod
+
         # As if AppArmor 4 came after the package.
         apparmor_parser --remove $link
         rm $link

@@ -130,14 +130,3 @@ fn codex_finishes_a_task_and_cannot_read_ssh_keys() {
         assert_finishes_confined(s, "~/.codex/sessions", |flags| codex(s, dir, flags, "danger-full-access"));
     });
 }
-
-#[test]
-#[ignore = "scripts/test-programs runs it"]
-fn codex_runs_no_command_while_its_own_sandbox_is_on() {
-    with_real_agents(|s, dir| {
-        for flags in ["", "--allow-userns"] {
-            codex(s, dir, flags, "workspace-write").shows("bwrap: ");
-            assert!(!s.exists("answer"));
-        }
-    });
-}

@@ -11,6 +11,7 @@ mod claude_subagents;
 mod claude_terminal;
 mod debuggers;
 mod hosts;
+mod inner_sandbox;
 mod installs;
 mod key_agents;
 mod openclaw;

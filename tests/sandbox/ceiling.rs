@@ -22,7 +22,7 @@ fn under_with(s: &Scratch, ceiling: &str, setup: &str, script: &str) -> Outcome 
 }
 
 #[track_caller]
-fn under(s: &Scratch, ceiling: &str, script: &str) -> Outcome {
+pub fn under(s: &Scratch, ceiling: &str, script: &str) -> Outcome {
     under_with(s, ceiling, "", script)
 }
 
@@ -70,6 +70,7 @@ fn a_flag_that_asks_for_more_is_refused_unless_the_ceiling_holds_it() {
             ("--env TOKEN", "", "env.inherit = ['TOK*']"),
             ("--credential a.test", &hosts("'a.test'"), &credential),
             ("--allow-userns", "", "allow_userns = true"),
+            ("--allow-inner-sandbox", "", "allow_inner_sandbox = true"),
             ("--timeout 2h", "limits.timeout = '1h'", "limits.timeout = '3h'"),
             ("--max-concurrent 4", "subagents.max_concurrent = 2", "subagents.max_concurrent = 4"),
         ] {
@@ -339,5 +340,26 @@ fn one_that_is_wrong_or_not_roots_alone_stops_every_run() {
         for arguments in ["explain", "check", "learn -- true", "--isolation landlock -- true"] {
             run("chmod o+w ceiling.toml", arguments).is_refused(&[CEILING]);
         }
+    });
+}
+
+#[test]
+fn under_the_manuals_example_doctor_passes_and_claude_has_its_login() {
+    each_caller_on_own_host(|s| {
+        let ceiling = fenced_block(include_str!("../../docs/ceiling.md"), "extends");
+        // In the journal's place, a socket that takes every message.
+        let journal = r#"mkdir -p /run/systemd/journal; perl -MSocket -e 'umask 0; socket S, AF_UNIX, SOCK_DGRAM, 0;
+            bind S, pack_sockaddr_un "/run/systemd/journal/socket" or die; exit if fork; 1 while defined recv S, $_, 1, 0' >&- 2>&-"#;
+        let run = |script: &str| under_with(s, ceiling, journal, script);
+        run("cd /; $RUNNER doctor").succeeds().never_shows("FAILED").is_quiet();
+        s.write("~/.claude/.credentials.json", "login");
+        s.write("claude", "#!/bin/sh\ncat ~/.claude/.credentials.json; echo \" $ANTHROPIC_API_KEY\"; touch ~/.claude/history");
+        s.host("chmod +x claude");
+        run("ANTHROPIC_API_KEY=key $RUNNER -- ./claude").prints("login key");
+        run("$RUNNER explain -- claude")
+            .succeeds()
+            .shows("api.anthropic.com:443")
+            .never_shows("cut: the ceiling does not");
+        assert!(s.exists("~/.claude/history"));
     });
 }

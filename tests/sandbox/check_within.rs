@@ -94,6 +94,7 @@ fn each_wider_variable_limit_and_setting_is_named() {
             ("", "audit.journal = true", "audit.journal"),
             ("", "watch = true", "watch"),
             ("allow_userns = true", "", "allow_userns"),
+            ("allow_inner_sandbox = true", "", "allow_inner_sandbox"),
             ("subagents.max_depth = 6", "", "subagents.max_depth"),
             ("accept_gaps = ['directory-fd']", "", "directory-fd"),
         ] {

@@ -203,6 +203,7 @@ fn what_it_cannot_enforce_is_refused_by_name() {
             ("--grant-ro inner", "inner"),
             ("--max-concurrent 2", "--max-concurrent"),
             ("--allow-userns", "--allow-userns"),
+            ("--allow-inner-sandbox", "--allow-inner-sandbox"),
         ] {
             s.launch(flags).prints("started");
             s.launch(&format!("{MODE} {flags}")).is_refused(&[name, "landlock"]);

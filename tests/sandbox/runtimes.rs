@@ -48,3 +48,15 @@ fn a_program_built_in_a_temporary_directory_runs() {
             .prints("ran\nran");
     });
 }
+
+#[test]
+fn fakeroot_can_build_a_package() {
+    each_caller(|s| {
+        s.needs("fakeroot");
+        s.write("file", "text");
+        let build = "fakeroot sh -c 'chown 12:34 file && tar c file' | tar tv --numeric-owner";
+        for flags in ["", "-p ci"] {
+            s.sh(flags, build).run().succeeds().shows(" 12/34 ").is_quiet();
+        }
+    });
+}

@@ -27,7 +27,7 @@ pub fn user_directory(places: &Places, project: &RealPath) -> RealPath {
 
 /// The files that Claude Code itself reads when it starts in `project`, lowest first, each with
 /// its root and whether it is out of a project's reach.
-fn usual_files(places: &Places, project: &RealPath) -> Result<Vec<(PathBuf, PathBuf, bool)>> {
+pub fn usual_files(places: &Places, project: &RealPath) -> Result<Vec<(PathBuf, PathBuf, bool)>> {
     let user = user_directory(places, project);
     let is_in_project = places.tracer.trace(project, &user).real.starts_with(project)
         && !places.home.real.starts_with(project);
@@ -43,6 +43,10 @@ fn usual_files(places: &Places, project: &RealPath) -> Result<Vec<(PathBuf, Path
     }
     files.extend(managed_files()?.into_iter().map(|file| (file, project.to_path_buf(), true)));
     Ok(files)
+}
+
+pub fn is_managed(file: &Path) -> bool {
+    file.starts_with(MANAGED)
 }
 
 /// The main file, and then the drop-ins by name.
@@ -89,7 +93,7 @@ pub fn read(named: &[PathBuf], places: &Places, project: &RealPath) -> Result<Ve
     for (file, root, is_trusted) in usual.into_iter().filter(|_| files.len() < named.len()) {
         if !is_missing(&file) && !files.iter().any(|named| is_same(named, &file)) {
             let found = Settings { document: Node::read(&file, false)?, root, is_trusted };
-            if file.starts_with(MANAGED) { managed.push(found) } else { below.push(found) }
+            if is_managed(&file) { managed.push(found) } else { below.push(found) }
         }
     }
     Ok(below.into_iter().chain(settings).chain(managed).collect())

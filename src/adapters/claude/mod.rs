@@ -2,6 +2,7 @@
 
 mod files;
 mod own_files;
+pub(super) mod own_sandbox;
 mod path_rule;
 
 use std::ffi::OsStr;

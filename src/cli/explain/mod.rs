@@ -64,6 +64,7 @@ struct Report {
     profiles: Vec<String>,
     isolation: String,
     allow_userns: bool,
+    allow_inner_sandbox: bool,
     copy_on_write: bool,
     watch: bool,
     working_dir: PathEntry,
@@ -293,6 +294,7 @@ impl Report {
             copy_on_write: policy.authority.copy_on_write.value,
             watch: policy.authority.watching.value != crate::policy::Watching::Nothing,
             allow_userns: policy.authority.allow_userns.value,
+            allow_inner_sandbox: policy.authority.allow_inner_sandbox.value,
             working_dir: PathEntry::new(
                 policy,
                 &policy.authority.working_dir.value,

@@ -55,6 +55,7 @@ pub fn excess(policy: &Policy, bound: &Policy, is_root: bool) -> Vec<Excess> {
         watching,
         isolation,
         allow_userns,
+        allow_inner_sandbox,
         max_concurrent,
         max_depth,
         accepted_gaps,
@@ -72,6 +73,12 @@ pub fn excess(policy: &Policy, bound: &Policy, is_root: bool) -> Vec<Excess> {
         found.written_for_the_run(path, &Source::Flag("--report".into()));
     }
     found.at_most("allow_userns", allow_userns, held.allow_userns.value, bool::to_string);
+    found.at_most(
+        "allow_inner_sandbox",
+        allow_inner_sandbox,
+        held.allow_inner_sandbox.value,
+        bool::to_string,
+    );
     found.at_most("subagents.max_concurrent", max_concurrent, held.max_concurrent.value, u32::to_string);
     found.at_most("subagents.max_depth", max_depth, held.max_depth.value, u32::to_string);
     if watching.value < held.watching.value {

@@ -57,6 +57,7 @@ pub fn narrow(bound: Bound<'_>, request: Authority) -> Result<(Authority, Vec<Sk
         watching,
         isolation,
         allow_userns,
+        allow_inner_sandbox,
         max_concurrent,
         max_depth,
         accepted_gaps,
@@ -75,6 +76,12 @@ pub fn narrow(bound: Bound<'_>, request: Authority) -> Result<(Authority, Vec<Sk
 
     let narrowed = Authority {
         allow_userns: to.lesser(allow_userns, &held.allow_userns, "allow_userns", bool::to_string)?,
+        allow_inner_sandbox: to.lesser(
+            allow_inner_sandbox,
+            &held.allow_inner_sandbox,
+            "allow_inner_sandbox",
+            bool::to_string,
+        )?,
         max_concurrent: to.lesser(max_concurrent, &held.max_concurrent, "max_concurrent", u32::to_string)?,
         max_depth: to.lesser(max_depth, &held.max_depth, "max_depth", u32::to_string)?,
         limits: to.limits(limits)?,

@@ -8,6 +8,9 @@ use crate::policy::{Gap, Isolation, Network, Policy, Role, name_of};
 const OF_LANDLOCK_ALONE: [Gap; 4] =
     [Gap::BaseGuards, Gap::SurvivingProcesses, Gap::HostMetadata, Gap::SubagentLimits];
 
+/// It is Landlock's file rules that close the last two.
+pub const OF_INNER_SANDBOX: [Gap; 3] = [Gap::InnerSandbox, Gap::Truncate, Gap::PathnameSockets];
+
 /// The gaps that the kernel leaves, whatever the policy.
 pub fn of_kernel(landlock_abi: u32) -> impl Iterator<Item = Gap> {
     let closed_by = [(Gap::Truncate, 3), (Gap::AbstractSockets, 6), (Gap::PathnameSockets, 9)];
@@ -22,6 +25,10 @@ pub fn of_run(policy: &Policy, host: &Host) -> Vec<Gap> {
         // The filter shuts off unix sockets where Landlock cannot.
         gaps.retain(|gap| *gap == Gap::Truncate);
         gaps.extend((host.landlock_abi < 6).then_some(Gap::HostSignals).into_iter().chain(OF_LANDLOCK_ALONE));
+    }
+    if policy.authority.allow_inner_sandbox.value {
+        gaps.retain(|gap| !OF_INNER_SANDBOX.contains(gap));
+        gaps.extend(OF_INNER_SANDBOX);
     }
     gaps.extend(
         Some(Gap::SetgidFiles)
@@ -50,11 +57,11 @@ pub fn describe(gap: Gap) -> (&'static str, &'static str) {
         }
         Gap::PathnameSockets => (
             "a host socket inside a grant can be connected to",
-            "use Linux 7.1 or later, or --hide the socket",
+            "use Linux 7.1 or later and no inner sandbox, or --hide the socket",
         ),
         Gap::Truncate => (
             "a file passed read-only as a descriptor can be truncated",
-            "use Linux 6.2 or later, or pass a pipe",
+            "use Linux 6.2 or later and no inner sandbox, or pass a pipe",
         ),
         Gap::RootOnlyFiles => (
             "root can read root-only files in system directories other than /etc",
@@ -73,6 +80,10 @@ pub fn describe(gap: Gap) -> (&'static str, &'static str) {
             FULL,
         ),
         Gap::SubagentLimits => ("sub-agents are not queued, and nothing makes them keep to max_depth", FULL),
+        Gap::InnerSandbox => (
+            "the command can mount, so its files are confined by the mounts alone, without Landlock",
+            "turn the agent's own sandbox off, and leave --allow-inner-sandbox out",
+        ),
         Gap::SetgidFiles => ("the command can leave setgid files of the root group", "do not accept it"),
         Gap::DirectoryFd => (
             "a directory passed as a descriptor leads around hide and protect, and to the modes of any file",
@@ -82,10 +93,18 @@ pub fn describe(gap: Gap) -> (&'static str, &'static str) {
 }
 
 pub fn is_accepted(policy: &Policy, gap: Gap) -> bool {
-    policy.authority.accepted_gaps.contains(&gap) || OF_LANDLOCK_ALONE.contains(&gap)
+    policy.authority.accepted_gaps.contains(&gap)
+        || OF_LANDLOCK_ALONE.contains(&gap)
+        || gap == Gap::InnerSandbox
 }
 
 pub fn require_accepted(policy: &Policy, gaps: &[Gap]) -> Result<()> {
+    if gaps.contains(&Gap::InnerSandbox) && gaps.contains(&Gap::DirectoryFd) {
+        return Err(error!(
+            "with an inner sandbox, a directory that is passed as a descriptor leads to every file"
+        )
+        .remedy("--grant the directory instead"));
+    }
     let Some(gap) = gaps.iter().find(|gap| !is_accepted(policy, **gap)) else {
         return Ok(());
     };

@@ -87,6 +87,10 @@ fn refuse_settings(policy: &Policy, host: &Host) -> Result<()> {
     if policy.authority.watching.value != crate::policy::Watching::Nothing {
         return Err(error!("--watch and learn need full isolation ({})", policy.authority.watching.source));
     }
+    if policy.authority.allow_inner_sandbox.value {
+        let source = &policy.authority.allow_inner_sandbox.source;
+        return Err(refusal("its rules together with allow_inner_sandbox", source).remedy(remedy));
+    }
     if policy.authority.allow_userns.value {
         return Err(refusal("its rules together with allow_userns", &policy.authority.allow_userns.source)
             .remedy(remedy));

@@ -9,12 +9,13 @@ mod mounts;
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use crate::confine::filter::Filter;
+use crate::confine::filter::{Filter, Mounts};
 use crate::confine::observed;
 use crate::error::{Cannot, Result, error, reason};
 use crate::paths::inside::{INSIDE_BIN, INSIDE_PROFILES};
 use crate::paths::{PathMap, RealPath, Tree};
 use crate::policy::egress::PROXY;
+use crate::policy::environment::INSIDE_GIT_CONFIG;
 use crate::policy::places::Places;
 use crate::policy::profile::Origin;
 use crate::policy::trace::Tracer;
@@ -89,9 +90,13 @@ pub fn make(policy: &Policy, host: &Host, run_dir: &RealPath) -> Result<Plan> {
             let (mut steps, absent) = mounts::lay_out(policy, host, run_dir, &tracer)?;
             steps.extend(resolver_files.into_iter().flatten().chain(java_trust::step(policy)));
             let guards = guards_by_grant(policy, &steps, &absent);
-            (runner_files(host).into_iter().chain(steps).collect(), guards)
+            let identity = git_identity(policy, run_dir);
+            (runner_files(host).into_iter().chain(identity).chain(steps).collect(), guards)
         }
-        Isolation::Landlock => (landlock_only::lay_out(policy, host, run_dir)?, Vec::new()),
+        Isolation::Landlock => {
+            let steps = landlock_only::lay_out(policy, host, run_dir)?;
+            (steps.into_iter().chain(git_identity(policy, run_dir)).collect(), Vec::new())
+        }
     };
     let proxy = has_proxy.then_some((PROXY.port(), true));
     let host_ports = authority.egress.host_ports.iter().map(|port| (port.value, true));
@@ -104,9 +109,10 @@ pub fn make(policy: &Policy, host: &Host, run_dir: &RealPath) -> Result<Plan> {
         redirection,
         filter: filter(policy, host).compile()?,
         observed: match authority.watching.value {
-            Watching::Nothing => None,
+            Watching::Nothing => authority.allow_inner_sandbox.value.then(observed::nothing),
             watching => Some(observed::filter(watching == Watching::Writes)),
         },
+        brokered: authority.allow_inner_sandbox.value.then(|| observed::brokered(host.is_root())),
         timeout: authority.limits.timeout.as_ref().map(|timeout| timeout.value.0),
         // With Landlock alone a sub-agent is to its init a top-level run.
         limits: Some(authority.limits.for_cgroup(|source| *source != Source::parent()))
@@ -131,6 +137,7 @@ pub fn filter(policy: &Policy, host: &Host) -> Filter {
         forbid_set_id: host.uid == 0 || host.gid == 0,
         allow_set_gid: authority.accepted_gaps.contains(&Gap::SetgidFiles),
         allow_userns: authority.allow_userns.value,
+        mounts: if authority.allow_inner_sandbox.value { Mounts::Brokered } else { Mounts::None },
         forbid_network: is_shared && authority.network.value != Network::Host,
         forbid_unix_sockets: is_shared && host.landlock_abi < 9,
         forbid_ipc: is_shared,
@@ -168,6 +175,16 @@ fn runner_files(host: &Host) -> Vec<Step> {
         ));
     }
     steps
+}
+
+/// Git's system settings with an identity before them, if a variable names that file.
+fn git_identity(policy: &Policy, run_dir: &RealPath) -> Option<Step> {
+    const TEXT: &str =
+        "[user]\n\tname = sandbox-run\n\temail = sandbox-run@localhost\n[include]\n\tpath = /etc/gitconfig\n";
+    let named =
+        policy.authority.variables.set.get("GIT_CONFIG_SYSTEM").filter(|it| it.value == INSIDE_GIT_CONFIG)?;
+    let path = RealPath::new(environment::locate(policy, run_dir, named.value.as_ref()));
+    Some(Step { path, action: Action::File(TEXT.into()), rule: None })
 }
 
 /// What init is to watch, by the mount of the host's that each path lies in.

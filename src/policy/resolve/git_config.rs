@@ -9,7 +9,7 @@ use rustix::fs::FileType;
 use super::Resolver;
 use super::admit::GrantRequest;
 use crate::paths::RealPath;
-use crate::policy::git::{Choices, includes, parse_config, read};
+use crate::policy::git::{Choices, includes, parse_config, read, with_home};
 use crate::policy::trace::Trace;
 use crate::policy::{Access, Grant, Role, Source};
 
@@ -99,6 +99,9 @@ impl Resolver<'_> {
                     .filter(|trace| self.places.sensitivity(&trace.real, &self.key_stores).is_none())
             };
             self.policy.authority.variables.git_choices.add(Choices::of(&config));
+            let store = config.string("lfs.storage").map(|it| with_home(&it)).filter(|it| it.is_absolute());
+            self.global_lfs_store =
+                store.map(|it| tracer.trace(&home, it).real).or(self.global_lfs_store.take());
             for path in includes(&config).map(|value| locate(&value, &directory)) {
                 pending.extend(follow(&path).map(|trace| (trace, path.with_file_name(""))));
             }

@@ -138,6 +138,8 @@ fn request_from(parent: &Policy) -> Policy {
     // Narrowing puts the parent's back.
     policy.authority.egress.filters.clear();
     policy.authority.copy_on_write = Sourced::by_default(false);
+    // A child keeps every layer unless it needs an inner sandbox itself.
+    policy.authority.allow_inner_sandbox = Sourced::by_default(false);
     // Cutting an entry that came from a flag is an error, and the child did not give these flags.
     let settings = [
         &mut policy.authority.network.source,
@@ -179,6 +181,8 @@ struct Resolver<'a> {
     may_make: Vec<RealPath>,
     /// What looks like a secret in a directory that `paths.programs` has granted.
     beside_programs: Vec<RealPath>,
+    /// `lfs.storage` in the user's git settings.
+    global_lfs_store: Option<RealPath>,
     policy: Policy,
 }
 
@@ -212,6 +216,7 @@ impl<'a> Resolver<'a> {
             is_key_store_missing,
             may_make,
             beside_programs: Vec::new(),
+            global_lfs_store: None,
             policy,
         };
         resolver.settings();

@@ -51,7 +51,9 @@ impl Resolver<'_> {
             let after_base = requests.partition_point(|request| request.grant.role == Role::System);
             let repository = self.repository_request(&working_dir);
             self.policy.options.repository = repository.as_ref().map(|request| request.trace.real.clone());
-            requests.splice(after_base..after_base, repository.into_iter().chain([working_dir]));
+            let data =
+                self.data_requests(&working_dir, repository.as_ref().map(|it| &it.trace.real), &requests);
+            requests.splice(after_base..after_base, data.into_iter().chain(repository).chain([working_dir]));
         }
         at_least.retain(|asked: &GrantRequest| {
             requests.iter().all(|request| !asked.trace.real.starts_with(&request.trace.real))

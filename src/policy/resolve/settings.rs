@@ -61,6 +61,7 @@ impl Resolver<'_> {
         }
         let isolation = self.last("--isolation", |profile| profile.isolation);
         let allow_userns = self.last("--allow-userns", |profile| profile.allow_userns);
+        let inner_sandbox = self.last("--allow-inner-sandbox", |profile| profile.allow_inner_sandbox);
         let copy_on_write = self.last("--cow", |profile| profile.copy_on_write);
         let watching = self.last("--watch", |profile| match profile.watch {
             _ if profile.extra.watch_reads => Some(Watching::Everything),
@@ -74,6 +75,7 @@ impl Resolver<'_> {
             .extend(self.layers.iter().flat_map(|layer| layer.profile.paths.scratch.clone()));
         update(&mut self.policy.authority.isolation, isolation);
         update(&mut self.policy.authority.allow_userns, allow_userns);
+        update(&mut self.policy.authority.allow_inner_sandbox, inner_sandbox);
         update(&mut self.policy.authority.network, network);
         update(&mut self.policy.options.inherit_grants, inherit_grants);
         update(&mut self.policy.authority.max_concurrent, max_concurrent);

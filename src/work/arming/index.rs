@@ -37,6 +37,7 @@ impl Index<'_> {
                 line.get(2..8).and_then(|mode| u32::from_str_radix(str::from_utf8(mode).ok()?, 8).ok());
             let path = Path::new(OsStr::from_bytes(&line[tab + 1..]));
             visit(Entry {
+                stamp: [0; 3],
                 path,
                 mode: mode.unwrap_or_default(),
                 skips_worktree: line[0] == b'S',

@@ -20,7 +20,7 @@ use super::search::{Found, Search, changed};
 use crate::error::reason;
 use crate::paths::{PathMap, RealPath};
 use crate::policy::trace::{Trace, Tracer};
-use crate::policy::{git, git_index};
+use crate::policy::{git, git_data, git_index};
 use crate::work::git::config::{self, Edits, Settings};
 use crate::work::git::harmless::{Judge, redirected_pushes};
 
@@ -40,6 +40,8 @@ enum Use {
     Options,
     /// A rebase's merge strategy.
     Strategy,
+    /// A later run is granted the objects that this names.
+    Alternates,
     /// A remote in the old format, or a link in the place of a directory.
     Other,
 }
@@ -68,6 +70,14 @@ fn sensitive(host: &Host, note: &Note, git_dir: &RealPath) -> io::Result<Vec<(Re
             }
             b"commondir" => {
                 found.push((path, Use::CommonDir));
+                continue;
+            }
+            b"objects" => {
+                // Through a link, a launch does not follow it.
+                let trace = Tracer::default().trace(git_dir, git_data::ALTERNATES);
+                found.extend(
+                    (trace.found.is_ok() && trace.links.is_empty()).then_some((trace.real, Use::Alternates)),
+                );
                 continue;
             }
             b"hooks" => |name| may_be_hook(name).then_some(Use::Hook),
@@ -365,6 +375,16 @@ impl<'a> Check<'a, '_> {
             _ if !now.is_file() => whole("a link"),
             Use::Hook => whole("a hook"),
             Use::CommonDir => whole("it leads git to other settings and hooks"),
+            Use::Alternates => {
+                let is_known = |named: &Path| git_data::alternates(first).any(|known| known == named);
+                let is_held = |named: &Path| {
+                    self.note.is_in_tops(&self.tracer.trace(&git_dir.join("objects"), named).real)
+                };
+                match git_data::alternates(&now.bytes).all(|named| is_known(named) || is_held(named)) {
+                    true => Ok(None),
+                    false => whole("objects from outside the grants"),
+                }
+            }
             Use::Other => whole("a remote"),
             Use::Strategy if is_built_in(now.bytes.trim_ascii_end()) => Ok(None),
             Use::Strategy => whole("a merge strategy"),

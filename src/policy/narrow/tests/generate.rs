@@ -209,9 +209,10 @@ prop_compose! {
             vec(sourced(prop_oneof![2 => Just(Sink::Journal), 1 => path().prop_map(Sink::File)]), 0..2),
             option::weighted(0.15, path()),
         ),
-        (copy_on_write, allow_userns, watching, isolation) in (
+        (copy_on_write, allow_userns, allow_inner_sandbox, watching, isolation) in (
             sourced(bool::weighted(0.1)),
             sourced(any::<bool>()),
+            sourced(bool::weighted(0.2)),
             sourced(select(vec![Watching::Nothing, Watching::Writes, Watching::Everything])),
             sourced(prop_oneof![15 => Just(Isolation::Full), 1 => Just(Isolation::Landlock)]),
         ),
@@ -220,7 +221,7 @@ prop_compose! {
         Authority {
             depth, home, working_dir, grants, links, substitutes, home_copies, project_store, to_make, hidden,
             protected, alerts, guard_entries, variables, network, egress, limits, logs, report, copy_on_write,
-            watching, isolation, allow_userns, max_concurrent, max_depth, accepted_gaps,
+            watching, isolation, allow_userns, allow_inner_sandbox, max_concurrent, max_depth, accepted_gaps,
         }
     }
 }

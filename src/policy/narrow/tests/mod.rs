@@ -67,6 +67,7 @@ fn assert_within(bound: Bound<'_>, asked: &Authority, got: &Authority) {
         watching,
         isolation,
         allow_userns,
+        allow_inner_sandbox,
         max_concurrent,
         max_depth,
         accepted_gaps,
@@ -94,6 +95,7 @@ fn assert_within(bound: Bound<'_>, asked: &Authority, got: &Authority) {
     assert!(!is_lost || working_dir.value.parent().is_none());
     assert!(project_store.is_some() || !grants.values().any(Grant::is_cache));
     assert!(network.value <= held.network.value.min(asked.network.value));
+    assert!(allow_inner_sandbox.value <= held.allow_inner_sandbox.value);
     assert!(allow_userns.value <= held.allow_userns.value);
     assert!(max_concurrent.value <= held.max_concurrent.value);
     assert!(max_depth.value <= held.max_depth.value);

@@ -1,0 +1,74 @@
+//! Making those calls of an inner sandbox that the kernel cannot be left to judge.
+//!
+//! A call is let through only on what its caller cannot change while it waits: its registers and its
+//! namespaces. For anything that depends on a path, we read the path once and make the call ourselves.
+
+mod caller;
+mod id_map;
+mod mount;
+mod remove;
+
+use std::os::fd::OwnedFd;
+
+use libc::seccomp_notif;
+use rustix::fs::RenameFlags;
+use rustix::io::Result;
+
+use self::caller::{Caller, identity_of};
+use crate::sys::notifications::{Answer, Listener};
+
+pub struct Broker<'a> {
+    root: &'a OwnedFd,
+    /// The mount namespace in which the kernel keeps every guard. A sub-agent's lacks some of its parent's.
+    guarded: Option<(u64, u64)>,
+    writable_proc: Option<&'a OwnedFd>,
+}
+
+impl<'a> Broker<'a> {
+    pub fn new(root: &'a OwnedFd, is_top_level: bool, proc: Option<&'a OwnedFd>) -> Result<Self> {
+        let guarded = is_top_level.then(|| identity_of(rustix::fs::CWD, "/proc/self/ns/mnt")).transpose()?;
+        Ok(Self { root, guarded, writable_proc: proc })
+    }
+
+    pub fn answer(&self, listener: &Listener, call: &seccomp_notif) -> Answer {
+        use libc::*;
+        let caller = || Caller::new(self.root, listener, call);
+        let [a, b, c, d, e, _] = call.data.args;
+        let here = AT_FDCWD as u64;
+        let removing = |make: &dyn Fn(&Caller<'_>) -> Result<()>| {
+            let caller = caller()?;
+            if Some(identity_of(&caller.proc, "ns/mnt")?) == self.guarded {
+                return Ok(Answer::Continue);
+            }
+            Ok(Answer::Done(make(&caller)))
+        };
+        let unlink = |path, flags: i32| removing(&|caller| remove::unlink(caller, path, flags));
+        let rename = |from, to, flags: u64| {
+            removing(&|caller| remove::rename(caller, from, to, RenameFlags::from_bits_retain(flags as u32)))
+        };
+        // Otherwise the kernel opens it, which is safe whatever the path is.
+        let open = |path, flags: u64| {
+            let opened = self.writable_proc.and_then(|proc| id_map::open(&caller().ok()?, proc, path, flags));
+            Ok(opened.map_or(Answer::Continue, Answer::Opened))
+        };
+        #[allow(non_upper_case_globals)]
+        let answer = match c_long::from(call.data.nr) {
+            SYS_unlinkat => unlink((a, b), c as i32),
+            SYS_renameat => rename((a, b), (c, d), 0),
+            SYS_renameat2 => rename((a, b), (c, d), e),
+            SYS_openat => open((a, b), c),
+            SYS_mount if mount::makes_no_file_system(d) => Ok(Answer::Continue),
+            SYS_mount => caller().map(|caller| Answer::Done(mount::make(&caller, a, (here, b), c, d, e))),
+            #[cfg(target_arch = "x86_64")]
+            SYS_unlink => unlink((here, a), 0),
+            #[cfg(target_arch = "x86_64")]
+            SYS_rmdir => unlink((here, a), AT_REMOVEDIR),
+            #[cfg(target_arch = "x86_64")]
+            SYS_rename => rename((here, a), (here, b), 0),
+            #[cfg(target_arch = "x86_64")]
+            SYS_open => open((here, a), b),
+            _ => Ok(Answer::Continue),
+        };
+        answer.unwrap_or_else(|errno| Answer::Done(Err(errno)))
+    }
+}
