@@ -1,6 +1,7 @@
-//! A user namespace that serves only for its id map.
+//! User namespaces: one that serves only for its id map, and the one above another.
 
 use std::io;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
 use rustix::process::{Pid, WaitOptions, waitpid};
 
@@ -17,4 +18,12 @@ pub fn with_new<T>(visit: impl FnOnce(Pid) -> T) -> io::Result<T> {
     let visited = visit(pid);
     waitpid(Some(pid), WaitOptions::empty())?;
     Ok(visited)
+}
+
+/// The user namespace in which `namespace` was made.
+pub fn parent_of(namespace: &OwnedFd) -> io::Result<OwnedFd> {
+    // SAFETY: this request takes no argument.
+    let fd = super::check(unsafe { libc::ioctl(namespace.as_raw_fd(), libc::NS_GET_PARENT) })?;
+    // SAFETY: the kernel has just made `fd`, so it has no other owner.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
 }

@@ -28,6 +28,7 @@ fn bubblewrap_runs_only_with_the_flag_and_keeps_its_own_restrictions() {
         inner("rm kept/file").fails_with(EROFS);
         inner("mv kept other").fails_with(EBUSY);
         inner("--cap-drop ALL mount -t tmpfs none /tmp").fails_with("mount: ");
+        inner("--cap-drop ALL unshare -Ur id -u").prints("0");
         inner("cat /proc/1/comm").prints("bwrap");
     });
 }

@@ -8,11 +8,13 @@ mod id_map;
 mod mount;
 mod remove;
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 
 use libc::seccomp_notif;
+use nix::sched::CloneFlags;
 use rustix::fs::RenameFlags;
-use rustix::io::Result;
+use rustix::io::{Errno, Result};
+use rustix::process::{WaitOptions, waitpid};
 
 use self::caller::{Caller, identity_of};
 use crate::sys::notifications::{Answer, Listener};
@@ -70,5 +72,16 @@ impl<'a> Broker<'a> {
             _ => Ok(Answer::Continue),
         };
         answer.unwrap_or_else(|errno| Answer::Done(Err(errno)))
+    }
+}
+
+/// For work in the caller's namespaces, which we could never leave again.
+fn in_child(kept: &[&OwnedFd], work: impl FnOnce() -> Result<()>) -> Result<()> {
+    let kept: Vec<_> = kept.iter().map(|fd| fd.as_raw_fd()).collect();
+    let child = || work().map_or_else(|errno| errno.raw_os_error() as u8, |()| 0);
+    let pid = crate::sys::process::fork(CloneFlags::empty(), &kept, child).map_err(|_| Errno::AGAIN)?;
+    match waitpid(Some(pid), WaitOptions::empty())?.and_then(|(_, status)| status.exit_status()) {
+        Some(0) => Ok(()),
+        errno => Err(errno.map_or(Errno::INTR, Errno::from_raw_os_error)),
     }
 }

@@ -4,16 +4,16 @@
 //! overlay's copy-up would give root's command a setuid program to change.
 
 use std::ffi::CString;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 
-use nix::sched::CloneFlags;
 use rustix::fs::{self, Mode, OFlags};
 use rustix::io::{Errno, Result};
 use rustix::mount::{MountFlags, mount};
-use rustix::process::{WaitOptions, fchdir, waitpid};
+use rustix::process::fchdir;
 use rustix::thread::{CapabilitySet, capabilities, move_into_link_name_space};
 
 use super::caller::{Caller, PathArgument};
+use super::in_child;
 
 /// Each with the namespaces that decide who may mount it and what it shows.
 const KINDS: [(&str, &[&str]); 4] = [
@@ -68,14 +68,4 @@ pub fn make(
             outcome => outcome,
         })
     })
-}
-
-fn in_child(kept: &[&OwnedFd], work: impl FnOnce() -> Result<()>) -> Result<()> {
-    let kept: Vec<_> = kept.iter().map(|fd| fd.as_raw_fd()).collect();
-    let child = || work().map_or_else(|errno| errno.raw_os_error() as u8, |()| 0);
-    let pid = crate::sys::process::fork(CloneFlags::empty(), &kept, child).map_err(|_| Errno::AGAIN)?;
-    match waitpid(Some(pid), WaitOptions::empty())?.and_then(|(_, status)| status.exit_status()) {
-        Some(0) => Ok(()),
-        errno => Err(errno.map_or(Errno::INTR, Errno::from_raw_os_error)),
-    }
 }
