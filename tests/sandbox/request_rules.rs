@@ -43,6 +43,21 @@ fn only_the_listed_requests_pass_whatever_else_allows_the_host() {
 }
 
 #[test]
+fn the_rules_hold_for_a_program_that_knows_of_no_proxy() {
+    each_caller_online(|s, net| {
+        s.write("~/.netrc", NETRC);
+        let urls = ["https://api.test/docs/a", "https://api.test/", "http://api.test/"];
+        let calls = format!("{STATUS} {}", urls.map(|url| format!("'--noproxy * {url}'")).join(" "));
+        let mut shell = net.shell("--credential api.test --allow-host api.test");
+        shell.run(&calls).prints("200 200 200");
+        net.seen();
+        shell.enter(&format!("--allow-request '{DOCS}'"));
+        shell.run(&calls).prints("200 403 403");
+        assert_eq!(net.headers("authorization"), [BASIC]);
+    });
+}
+
+#[test]
 fn no_spelling_of_a_path_or_a_method_gets_past_a_rule() {
     each_caller_online(|_, net| {
         let code = r"paths = '/docs/../x /docs/%2e%2E/x /docs/.%2e/x /docs//x //docs/x /docs/..%2fx /docs/a%2Fb /docs/..;/x'
