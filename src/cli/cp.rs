@@ -54,7 +54,7 @@ pub fn run(Args { source, target, parents, if_writable }: Args) -> Result<u8> {
 /// The side of a copy that is in the sandbox `run`.
 pub fn open(places: &Places, run: &str, path: &Path, is_inward: bool) -> Result<Side> {
     let sandbox = Entered::new(places, run)?;
-    sandbox.ask_for(&Visit::Copy { path: path.to_owned(), is_inward }, Vec::new())?;
+    sandbox.ask_for(&Visit::Copy { path: path.into(), is_inward }, Vec::new())?;
     loop {
         match sandbox.monitor.wait(None) {
             Some((Event::Started(_), _)) => return Ok(Side::inside(sandbox.monitor, path)),

@@ -82,7 +82,8 @@ impl Side {
 
     /// Returns the name, if the path is not that of a directory.
     fn locate(&mut self, verb: &str) -> Result<Option<OsString>> {
-        let Answer::Located(Some(name)) = self.call(verb, None, Operation::Locate(self.path.clone()))?.0
+        let Answer::Located(Some(name)) =
+            self.call(verb, None, Operation::Locate(self.path.clone().into()))?.0
         else {
             return Ok(None);
         };

@@ -50,6 +50,7 @@ pub fn run(
     let (numbers, fds) = given.into_iter().unzip();
     let (ignored, blocked) = (inherited::ignored_signals(), signal::block_only(FORWARDED));
     let spec = terminal.as_ref().map(|terminal| terminal.spec.clone());
+    let directory = directory.into();
     let exec = Exec { argv, env, directory, timeout, blocked, ignored, terminal: spec, numbers };
     sandbox.ask_for(&Visit::Command(exec), fds)?;
     // So that a pipe ends when the command closes its end.

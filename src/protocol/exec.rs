@@ -5,7 +5,6 @@
 
 use std::ffi::OsString;
 use std::os::fd::RawFd;
-use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -21,7 +20,7 @@ pub enum Visit {
     Command(Exec),
     /// A copy to or from this path. Each `files::Operation` follows.
     Copy {
-        path: PathBuf,
+        path: OsString,
         is_inward: bool,
     },
 }
@@ -32,7 +31,7 @@ pub struct Exec {
     /// On top of the sandbox's variables.
     pub env: Vec<(OsString, OsString)>,
     /// If it is relative, it starts at the sandbox's working directory.
-    pub directory: PathBuf,
+    pub directory: OsString,
     pub timeout: Option<Duration>,
     pub blocked: signal::Set,
     pub ignored: signal::Set,

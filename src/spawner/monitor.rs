@@ -32,12 +32,14 @@ pub fn main(sandbox: &Confined<'_>, client: Channel, lease: PipeWriter) -> u8 {
     let Some(((), fds)) = client.wait(Some(Instant::now() + GREETING)) else { return 1 };
     let (mut client, mut logs, mut fds) =
         (Outbox::new(client, Event::Dropped), Logs::default(), fds.into_iter());
+    let mut has_run = false;
     let ending = fds.next().ok_or_else(|| error!("the request is empty")).and_then(|request| {
         let visit = blob::unpack(&request).cannot("read the request")?;
         let timeout = if let Visit::Command(exec) = &visit { exec.timeout } else { None };
         let deadline = log::deadline(timeout);
         logs = sandbox.logs.branch(&Entry::Visit, &[request.as_fd()], deadline)?;
         logs.confirm(deadline)?;
+        has_run = matches!(visit, Visit::Command(_));
         match visit {
             Visit::Command(exec) => run(sandbox, exec, fds.collect(), &mut client),
             Visit::Copy { .. } => {
@@ -58,6 +60,10 @@ pub fn main(sandbox: &Confined<'_>, client: Channel, lease: PipeWriter) -> u8 {
     let mut orders = std::iter::from_fn(|| client.channel.wait(None));
     let streams = orders.find(|(order, _)| matches!(order, Order::Stop)).map(|(_, streams)| streams);
     drop(client);
+    // A client that is killed closes the command's pipes too, so the command may have died of that first.
+    if streams.is_none() && has_run {
+        tree::kill_all();
+    }
     discard(streams.unwrap_or_default());
     0
 }

@@ -6,7 +6,7 @@ mod cursor;
 
 use std::ffi::OsString;
 use std::os::fd::AsFd;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
@@ -19,7 +19,7 @@ use crate::protocol::messages::Ending;
 #[derive(Serialize, Deserialize)]
 pub enum Operation {
     /// Goes to this directory, or to the one that holds this file. The answer has the file's name.
-    Locate(PathBuf),
+    Locate(OsString),
     Inspect(OsString),
     /// With a mode, the directory is made if it is missing.
     Enter(OsString, Option<u32>),

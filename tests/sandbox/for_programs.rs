@@ -133,3 +133,29 @@ fn a_plain_run_ends_with_its_owner() {
         s.bare_sh(script).run().succeeds().shows("+work").says("its owner has ended");
     });
 }
+
+#[test]
+fn a_path_need_not_be_utf8() {
+    each_caller(|s| {
+        let _lasting = s.start("box", "--events ~/log");
+        let script = r#"odd=$(printf '\377'); echo text | $RUNNER cp --parents - "box:$odd/$odd"
+            $RUNNER cp "box:$odd/$odd" -; $RUNNER exec box --cwd "$odd" -- cat "$odd""#;
+        s.bare_sh(script).run().prints("text\ntext");
+    });
+}
+
+#[test]
+fn the_death_of_exec_ends_the_background_even_if_the_command_went_first() {
+    each_caller(|s| {
+        let lasting = s.start("box", "--events ~/log");
+        let has_sleeper = || s.host("$RUNNER exec box -- sh -c 'cat /proc/*/comm; true'").contains("sleep");
+        s.host("mkfifo go");
+        let mut client = lasting.command("", "sleep 600 & echo ready; cat go; exit 7").start();
+        client.expect("ready");
+        client.signal(nix::sys::signal::Signal::SIGSTOP);
+        s.host("echo > go");
+        assert!(eventually(|| s.read("~/log").contains(r#""status":7"#)) && eventually(has_sleeper));
+        client.kill().dies_by(libc::SIGKILL);
+        assert!(eventually(|| !has_sleeper()));
+    });
+}
