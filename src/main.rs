@@ -9,6 +9,7 @@ mod client;
 mod confine;
 mod error;
 mod file;
+mod inbox;
 mod init;
 mod limiter;
 mod logger;

@@ -136,14 +136,16 @@ pub enum Subcommand {
     },
     /// End a sandbox (SIGTERM, and SIGKILL after 2 seconds) or a session
     Stop { run: String },
-    /// Add a directory to a running sandbox and its sub-agents
-    Grant {
-        run: String,
-        path: std::path::PathBuf,
-        /// Read-only
-        #[arg(long)]
-        ro: bool,
-    },
+    /// Add a directory to a running sandbox and its sub-agents, or change its hosts
+    Grant(super::grant::Args),
+    /// Inside a sandbox, ask for a path or a host; status 0 granted, 1 refused, 2 still waiting
+    Ask(super::ask::Args),
+    /// List what sandboxes have asked for
+    Requests(super::requests::Args),
+    /// Grant a request
+    Approve(super::answer::Approve),
+    /// Turn a request down
+    Refuse(super::answer::Refuse),
     /// List the runs that left work: rescued, or held back by --cow
     Runs {
         /// Print JSON

@@ -5,22 +5,55 @@ use std::path::{Path, PathBuf};
 use rustix::fs::FileType;
 
 use super::FAILURE;
-use crate::client::{self, Running};
+use crate::client::Running;
+use crate::client::requests::{self, Approval, Want};
 use crate::error::{Cannot, Result, error};
-use crate::logger::tell_ceiling;
+use crate::inbox;
 use crate::paths::RealPath;
 use crate::policy::addition::Addition;
-use crate::policy::ceiling::Ceiling;
+use crate::policy::change::{Change, What};
 use crate::policy::guards::Guards;
+use crate::policy::host::Rule;
 use crate::policy::places::Places;
 use crate::policy::{Access, name_of, resolve};
-use crate::protocol::call::Reply;
-use crate::protocol::log::{Denial, Denied};
-use crate::supervisor::claim_own_directories;
 use crate::text::{quote, show};
 
-pub fn run(name: &str, path: PathBuf, read_only: bool) -> Result<u8> {
-    with_guards(name, path, read_only, Guards::default())
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("what").required(true).multiple(true))]
+pub struct Args {
+    run: String,
+    /// A directory to add
+    #[arg(group = "what", conflicts_with_all = ["allow_host", "deny_host"])]
+    path: Option<PathBuf>,
+    /// Read-only
+    #[arg(long, conflicts_with_all = ["allow_host", "deny_host"])]
+    ro: bool,
+    /// Let it reach a host or `*.domain`; repeatable
+    #[arg(long, group = "what", value_name = "HOST[:PORT]")]
+    allow_host: Vec<Rule>,
+    /// Keep it from a host, and end its connections there; repeatable
+    #[arg(long, group = "what", value_name = "HOST[:PORT]")]
+    deny_host: Vec<Rule>,
+}
+
+pub fn run(Args { run, path, ro, allow_host, deny_host }: Args) -> Result<u8> {
+    if let Some(path) = path {
+        return with_guards(&run, path, ro, Guards::default());
+    }
+    if let Some(rule) = allow_host.iter().find(|rule| deny_host.contains(rule)) {
+        return Err(error!("{rule} cannot be both allowed and denied"));
+    }
+    let running = Running::find(&Places::find())?;
+    let route = &running.named(&run)?.description.route;
+    // Denials first, so that there is no moment in which a wider rule leads to a denied host.
+    for (rules, allows) in [(deny_host, false), (allow_host, true)] {
+        for rule in rules {
+            let can = if allows { "can now" } else { "can no longer" };
+            requests::change_host(&running, route, rule.clone(), allows)?;
+            tracing::info!("{} {can} reach {rule}", route.join("/"));
+        }
+    }
+    Ok(0)
 }
 
 /// `guards` hold in the directory besides those that the run's own lists give.
@@ -40,25 +73,33 @@ pub fn with_guards(name: &str, path: PathBuf, read_only: bool, guards: Guards) -
         return Err(error!("{} is a sub-agent, which can hold no more than its parent", route.join("/"))
             .remedy(format!("grant it to the whole run: sandbox-run grant {top} {}", quote(&*path))));
     }
-    // No live grant can make /etc writable, and one that covers the home is refused.
-    let is_possible = !read_only && !places.home.real.starts_with(&path);
-    claim_own_directories(&places, |directory| {
-        is_possible && directory.starts_with(&path) && !directory.starts_with("/etc")
-    })?;
-    let mut addition = Addition { path: path.clone(), access, guards };
-    let admitted = Ceiling::load()?.iter().try_for_each(|ceiling| ceiling.admit(&mut addition));
-    admitted.inspect_err(|error| tell_ceiling(Denial::of(Denied::Grant, &path, error)))?;
-    let mut status = 0;
-    for reply in client::grant::send(&running, top, &addition)? {
-        match reply {
-            Reply::Done(route, Some(access)) => {
-                tracing::info!("{} can now {} {path}", route.join("/"), name_of(&access))
+    let addition = Addition { path: path.clone(), access, guards, is_named: false };
+    let change = Change { what: What::Path(addition), to: route.clone(), is_inherited: true, giver: None };
+    let (mut status, mut reached) = (0, Vec::new());
+    for (route, outcome) in inbox::deliver(&places, &running.store.socket(top), change)? {
+        let name = route.join("/");
+        match outcome {
+            Ok(access) => {
+                tracing::info!("{name} can now {} {path}", name_of(&access));
+                reached.push((name, access));
             }
-            Reply::Failed(route, error) => {
-                tracing::error!("cannot grant {path} to {}: {error}", route.join("/"));
+            Err(error) => {
+                tracing::error!("cannot grant {path} to {name}: {error}");
                 status = FAILURE;
             }
-            _ => {}
+        }
+    }
+    // Whoever has asked for it holds it now, so these approvals change nothing and only end the wait.
+    for request in requests::list(&running).0 {
+        if let Want::Path(asked, access) = &request.want
+            && *asked == path
+            && reached.iter().any(|(name, held)| *name == request.run && *held >= Some(*access))
+        {
+            let _ = requests::approve(
+                &running,
+                &request,
+                Approval { read_only: false, named: Some(path.clone()) },
+            );
         }
     }
     Ok(status)

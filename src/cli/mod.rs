@@ -1,7 +1,9 @@
 //! The command line: arguments, one file for each subcommand, and printing.
 
+mod answer;
 mod apply;
 mod args;
+mod ask;
 mod audit;
 mod check;
 mod connect;
@@ -25,8 +27,10 @@ mod persist;
 mod profile;
 mod progress;
 mod ps;
+mod requests;
 mod run;
 mod runs;
+mod save;
 mod setup;
 mod start;
 mod stop;
@@ -64,7 +68,11 @@ pub fn main() -> u8 {
         Some(Subcommand::Ps { json }) => ps::run(json),
         Some(Subcommand::Top { json }) => top::run(json),
         Some(Subcommand::Stop { run }) => stop::run(&run),
-        Some(Subcommand::Grant { run, path, ro }) => grant::run(&run, path, ro),
+        Some(Subcommand::Grant(args)) => grant::run(args),
+        Some(Subcommand::Ask(args)) => ask::run(args),
+        Some(Subcommand::Requests(args)) => requests::run(args),
+        Some(Subcommand::Approve(args)) => answer::approve(args),
+        Some(Subcommand::Refuse(args)) => answer::refuse(args),
         Some(Subcommand::Runs { json }) => runs::run(json),
         Some(Subcommand::Diff(args)) => diff::run(args),
         Some(Subcommand::Apply(args)) => apply::run(args),

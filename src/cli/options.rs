@@ -121,6 +121,9 @@ pub struct Options {
     /// Report denied writes as they happen
     #[arg(long)]
     watch: bool,
+    /// Run this program outside for each request, with the request as JSON on its input
+    #[arg(long, value_name = "PROGRAM", value_hint = FilePath)]
+    approver: Option<OsString>,
     #[arg(skip)]
     pub learn: bool,
     /// The sandbox is to be started, not just looked at.
@@ -264,6 +267,7 @@ impl Options {
         profile.paths.devices = texts(self.device);
         profile.copy_on_write = self.cow.then_some(true);
         profile.watch = self.watch.then_some(true);
+        profile.approver = self.approver.map(Text);
         profile.extra.watch_reads = self.learn;
         profile.extra.withheld_variables = self.withhold;
         profile.extra.callers = texts(self.caller);

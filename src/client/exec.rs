@@ -76,7 +76,7 @@ pub fn run(
             }
             // The monitor has been stopped. Our leaving continues it, and it then ends the command.
             Incoming::Nothing if overdue.as_ref().is_some_and(has_expired) => break Ending::TimedOut,
-            Incoming::Nothing => job.follow_stop(),
+            Incoming::Nothing => job.follow_stop(None),
             _ if has_started => {
                 break Ending::Broken(error!(
                     "{} has ended, or the command's monitor was killed",

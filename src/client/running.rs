@@ -21,7 +21,7 @@ const MAX_CALLS: usize = 8;
 /// The sandboxes that we may see: on the host all of the user's, inside one those that it started.
 pub struct Running {
     pub store: Store,
-    is_inside: bool,
+    pub(super) is_inside: bool,
     /// Parents first, and siblings by age.
     pub sandboxes: Vec<Found>,
     /// The runs that gave no description, with the reason.

@@ -9,11 +9,13 @@ use std::os::fd::OwnedFd;
 use crate::error::{Cannot, Result, error};
 use crate::mounts::calls::{identity, is_read_only, mount_at, mount_of, open};
 use crate::paths::RealPath;
+use crate::protocol::call::Route;
 use crate::protocol::plan::{Action, Plan, Program, Rights, Step};
 
 #[derive(Clone, Default)]
 pub struct Bounds {
-    pub depth: u32,
+    /// The names that lead to us from the top-level run, whose own is empty.
+    pub route: Route,
     pub max_depth: u32,
     pub max_concurrent: u32,
     pub tmpfs_bytes: u64,
@@ -29,12 +31,13 @@ pub struct Bounds {
 }
 
 impl Bounds {
-    pub fn new(plan: &Plan, parent: Option<&Self>) -> Result<Self> {
+    pub fn new(plan: &Plan, above: Option<&super::Parent<'_>>) -> Result<Self> {
+        let parent = above.map(|above| above.bounds);
         let mut filters = parent.map(|parent| parent.filters.clone()).unwrap_or_default();
         filters.extend((!filters.contains(&plan.filter)).then(|| plan.filter.clone()));
         parent.iter().try_for_each(|_| check_steps(&plan.steps))?;
         Ok(Self {
-            depth: parent.map_or(0, |parent| parent.depth + 1),
+            route: above.map_or(Route::new(), |it| [&it.bounds.route[..], &[it.name.to_owned()]].concat()),
             max_depth: plan.max_depth.min(parent.map_or(u32::MAX, |parent| parent.max_depth)),
             max_concurrent: plan.max_concurrent.min(parent.map_or(u32::MAX, |parent| parent.max_concurrent)),
             tmpfs_bytes: plan.tmpfs_bytes.min(parent.map_or(u64::MAX, |parent| parent.tmpfs_bytes)),

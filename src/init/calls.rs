@@ -4,10 +4,9 @@
 use std::os::fd::{AsFd, OwnedFd};
 
 use super::grants::Pending;
-use super::listeners::Side;
 use super::service::Service;
 use crate::error::{Cannot, error};
-use crate::protocol::call::{Call, Description, Reply, Route};
+use crate::protocol::call::{Call, Description, Reply, Route, Side};
 use crate::protocol::channel::{Channel, Incoming};
 use crate::protocol::log::{Denial, Denied, Entry};
 use rustix::process::{PidfdFlags, getpid, pidfd_open};
@@ -31,7 +30,7 @@ impl Service<'_> {
         let children = &mut self.sandbox.children;
         match (call, side) {
             (Call::PolicyOf(route), _) if !route.is_empty() => {
-                children.pass_down(&route, Call::PolicyOf, &caller)
+                children.pass_down(&route, Call::PolicyOf, &caller, &[])
             }
             (Call::Policy | Call::PolicyOf(_), _) => {
                 drop(caller.send(&Reply::Policy, &[self.sandbox.policy.as_fd()]))
@@ -55,9 +54,11 @@ impl Service<'_> {
             }
             (Call::Stop(route), _) if !route.is_empty() => {
                 children.dismiss(&route);
-                children.pass_down(&route, Call::Stop, &caller);
+                children.pass_down(&route, Call::Stop, &caller, &[]);
             }
-            (Call::Exec(route), _) if !route.is_empty() => children.pass_down(&route, Call::Exec, &caller),
+            (Call::Exec(route), _) if !route.is_empty() => {
+                children.pass_down(&route, Call::Exec, &caller, &[])
+            }
             (Call::Exec(route), Side::Above) => {
                 let passed = self.sandbox.spawner.as_ref().ok_or_else(|| error!("it is stopping"));
                 let passed = passed
@@ -73,10 +74,23 @@ impl Service<'_> {
                     std::mem::forget(caller);
                 }
             }
-            (Call::Grant(route, path, access), Side::Above) => {
-                self.queue_grant(Pending { route, caller, path, access, fds });
+            (Call::Grant(route, subject), Side::Above) if !route.is_empty() => {
+                children.pass_down(&route, |rest| Call::Grant(rest, subject.clone()), &caller, &fds);
             }
+            (Call::Grant(_, subject), Side::Above) => self.queue_grant(Pending { caller, subject, fds }),
+            (Call::Inbox(query), _) => self.tell_inbox(query, Some((side, &caller))),
             _ => {}
         }
+    }
+
+    /// It is we who say which sandbox speaks. Our pidfd, the caller's connection and our logs go along.
+    pub(super) fn tell_inbox(&self, query: Vec<u8>, caller: Option<(Side, &Channel)>) {
+        let (Ok(init), (side, caller)) = (pidfd_open(getpid(), PidfdFlags::empty()), caller.unzip()) else {
+            return;
+        };
+        let channels = caller.into_iter().chain(self.logs.channels()).map(AsFd::as_fd);
+        let fds: Vec<_> = [init.as_fd()].into_iter().chain(channels).collect();
+        let message = (&self.sandbox.bounds.route, side, query);
+        let _ = self.sandbox.children.inbox.as_ref().map(|inbox| inbox.send(&message, &fds));
     }
 }

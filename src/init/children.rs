@@ -38,11 +38,12 @@ pub struct Children {
     /// See [`Parent::proc`].
     pub proc: Option<OwnedFd>,
     limiter: Option<Channel>,
+    pub inbox: Option<Channel>,
 }
 
 impl Children {
-    pub fn new(proc: Option<OwnedFd>, limiter: Option<Channel>) -> Self {
-        Self { waiting: VecDeque::new(), running: Vec::new(), proc, limiter }
+    pub fn new(proc: Option<OwnedFd>, limiter: Option<Channel>, inbox: Option<Channel>) -> Self {
+        Self { waiting: VecDeque::new(), running: Vec::new(), proc, limiter, inbox }
     }
 
     /// Wakes us when a caller gives up.
@@ -51,7 +52,7 @@ impl Children {
     }
 
     pub fn enqueue(&mut self, request: Request, caller: Channel, bounds: &Bounds) {
-        let (room, Bounds { depth, max_depth, .. }) = (descriptor_share(4096), bounds);
+        let (room, depth, max_depth) = (descriptor_share(4096), bounds.route.len() as u32, bounds.max_depth);
         let refusal = if !is_run_name(&request.name) {
             error!("the request for a sub-agent is malformed")
         } else if depth >= max_depth {
@@ -111,14 +112,10 @@ impl Children {
             None => self.proc.insert(new_proc(Access::Write).cannot("mount a /proc for sub-agents")?),
         };
         let ((ours, init), (theirs, supervisor)) = (Channel::pair()?, Channel::pair()?);
-        let parent =
-            Parent { init: &init, name: &request.name, proc, limiter: self.limiter.as_ref(), bounds, logs };
-        let kept = [&init, &supervisor]
-            .into_iter()
-            .chain(logs.channels())
-            .chain(parent.limiter)
-            .map(AsRawFd::as_raw_fd);
-        let kept: Vec<_> = kept.chain([proc.as_raw_fd()]).collect();
+        let (limiter, inbox) = (self.limiter.as_ref(), self.inbox.as_ref());
+        let parent = Parent { init: &init, name: &request.name, proc, limiter, inbox, bounds, logs };
+        let kept = [&init, &supervisor].into_iter().chain(logs.channels()).chain(limiter).chain(inbox);
+        let kept: Vec<_> = kept.map(AsRawFd::as_raw_fd).chain([proc.as_raw_fd()]).collect();
         // `supervisor` is never closed but by exiting, which waits for no descriptor that is queued in it.
         let child = || {
             let Some((Order::Ready, _)) = supervisor.wait(Some(Instant::now() + OFFER)) else { return 0 };
@@ -160,9 +157,10 @@ impl Children {
     }
 
     /// Hands the caller's connection to the child that `route` starts with.
-    pub fn pass_down(&self, route: &Route, call: fn(Route) -> Call, caller: &Channel) {
-        let _ = self
-            .pass_on(caller, |name| Ok((name == route[0]).then(|| (call(route[1..].to_vec()), Vec::new()))));
+    pub fn pass_down(&self, route: &Route, call: impl Fn(Route) -> Call, caller: &Channel, fds: &[OwnedFd]) {
+        let lent = || fds.iter().filter_map(|fd| fd.try_clone().ok()).collect();
+        let _ =
+            self.pass_on(caller, |name| Ok((name == route[0]).then(|| (call(route[1..].to_vec()), lent()))));
     }
 
     /// Hands the caller's connection to each child for whose name `call` makes one, with its descriptors.

@@ -9,13 +9,12 @@ use super::service::Service;
 use crate::error::{Cannot, Result, error};
 use crate::mounts::calls::{clone_tree, open};
 use crate::mounts::live_grant::LiveGrants;
-use crate::paths::RealPath;
 use crate::protocol::blob;
-use crate::protocol::call::{Call, Reply, Route};
+use crate::protocol::call::{Call, Reply, Route, Subject};
 use crate::protocol::channel::Channel;
 use crate::protocol::log::{Denial, Denied, Entry};
 use crate::protocol::messages::Event;
-use crate::protocol::plan::{Access, GrantPlan, Plan};
+use crate::protocol::plan::{GrantPlan, Plan};
 
 const MAX_PENDING: usize = 16;
 
@@ -26,11 +25,9 @@ pub struct Grants {
 }
 
 pub struct Pending {
-    pub route: Route,
     pub caller: Channel,
-    pub path: RealPath,
-    pub access: Access,
-    /// The description and the tree, and then the three blobs that the supervisor fills.
+    pub subject: Subject,
+    /// The three blobs that the supervisor fills, the description, and perhaps a tree.
     pub fds: Vec<OwnedFd>,
 }
 
@@ -42,10 +39,10 @@ impl Grants {
 
 impl Service<'_> {
     pub(super) fn queue_grant(&mut self, mut grant: Pending) {
+        let (waiting, given) = (self.sandbox.grants.pending.len(), grant.fds.len());
         // The supervisor answers in blobs of ours, because we take no descriptor from it.
-        grant.fds.extend((0..3).filter_map(|_| blob::empty().ok()));
-        let waiting = self.sandbox.grants.pending.len();
-        if grant.fds.len() != 5 || waiting >= MAX_PENDING {
+        grant.fds.splice(..0, (0..3).filter_map(|_| blob::empty().ok()));
+        if given == 0 || grant.fds.len() != given + 3 || waiting >= MAX_PENDING {
             return self.answer(&grant, Err(error!("too many grants are waiting for its runner")));
         }
         self.sandbox.grants.pending.push_back(grant);
@@ -55,65 +52,66 @@ impl Service<'_> {
     }
 
     fn ask_for_plan(&mut self) {
-        let Some(Pending { path, access, fds, .. }) = self.sandbox.grants.pending.front() else { return };
-        // A sub-agent's supervisor has the directory in its own view by now.
-        let lent = fds.iter().enumerate().filter(|(index, _)| *index != 1 || self.sandbox.parent.is_none());
-        let lent = lent.filter_map(|(_, fd)| fd.try_clone().ok()).collect();
-        self.supervisor.offer(&Event::PlanGrant(path.clone(), *access), lent);
+        let Some(Pending { subject, fds, .. }) = self.sandbox.grants.pending.front() else { return };
+        // A sub-agent's supervisor gets no tree. It has the path in its own view by now.
+        let lent = fds.iter().take(if self.sandbox.parent.is_none() { 5 } else { 4 });
+        let lent = lent.filter_map(|fd| fd.try_clone().ok()).collect();
+        self.supervisor.offer(&Event::PlanGrant(subject.clone()), lent);
     }
 
     pub(super) fn finish_grant(&mut self, planned: Result<bool>) {
-        let Some(grant) = self.sandbox.grants.pending.pop_front() else { return };
-        let outcome = planned.and_then(|inherits| inherits.then(|| self.mount(&grant)).transpose());
+        let Some(mut grant) = self.sandbox.grants.pending.pop_front() else { return };
+        let outcome = planned.and_then(|inherits| inherits.then(|| self.carry_out(&mut grant)).transpose());
         self.supervisor.offer(&Event::Granted(matches!(outcome, Ok(Some(_)))), Vec::new());
         if let Some(outcome) = outcome.transpose() {
-            let access = outcome.clone();
+            let is_done = outcome.is_ok();
             self.answer(&grant, outcome);
-            if let Ok(access) = access
-                && let Err(error) = self.pass_grant_on(&grant, access).cannot("pass it on to sub-agents")
-            {
-                let _ = grant.caller.send(&Reply::Failed(grant.route.clone(), error), &[]);
+            if is_done && let Err(error) = self.pass_grant_on(&grant).cannot("pass it on to sub-agents") {
+                let _ = grant.caller.send(&Reply::Failed(self.sandbox.bounds.route.clone(), error), &[]);
             }
         }
         self.ask_for_plan();
     }
 
-    fn answer(&mut self, Pending { route, caller, path, .. }: &Pending, outcome: Result<Access>) {
+    fn answer(&mut self, Pending { caller, subject, .. }: &Pending, outcome: Result<()>) {
+        let (target, access) = match subject {
+            Subject::Path(path, access) => (path.to_string(), Some(*access)),
+            Subject::Host(rule, _) => (rule.clone(), None),
+        };
+        let route = self.sandbox.bounds.route.clone();
         let (entry, reply) = match outcome {
-            Ok(access) => (Entry::Grant(path.clone(), access), Reply::Done(route.clone(), Some(access))),
-            Err(error) => {
-                (Entry::Denied(Denial::of(Denied::Grant, path, &error)), Reply::Failed(route.clone(), error))
-            }
+            Ok(()) => (Entry::Grant(subject.clone()), Reply::Done(route, access)),
+            Err(why) => (Entry::Denied(Denial::of(Denied::Grant, target, &why)), Reply::Failed(route, why)),
         };
         self.logs.write(entry);
         let _ = caller.send(&reply, &[]);
     }
 
-    fn mount(&mut self, Pending { path, fds, .. }: &Pending) -> Result<Access> {
+    /// A host is the proxy's business, and changes only the policy that we hand on.
+    fn carry_out(&mut self, Pending { subject, fds, .. }: &mut Pending) -> Result<()> {
         let sandbox = &mut self.sandbox;
         let view = sandbox.view.as_ref().ok_or_else(|| error!("the run has no view of its own"))?;
-        let plan: GrantPlan =
-            blob::check(&fds[3]).and_then(|_| blob::unpack(&fds[2])).cannot("read the plan")?;
-        let policy = fds[3].try_clone().cannot("keep the policy")?;
-        check_steps(&plan.steps)?;
-        sandbox.grants.mounts.add(view, path, &fds[1], &plan)?;
-        sandbox.policy = policy;
-        if let Err(error) = sandbox.guards.add(&plan.guards, view) {
-            self.failure = Some(error);
+        let policy = blob::check(&fds[1]).and_then(|_| fds[1].try_clone()).cannot("keep the policy")?;
+        if let Subject::Path(path, access) = subject {
+            let plan: GrantPlan = blob::unpack(&fds[0]).cannot("read the plan")?;
+            check_steps(&plan.steps)?;
+            // A parent that gives from its own view gets no tree.
+            fds.get(4).map_or(Ok(()), |tree| sandbox.grants.mounts.add(view, path, tree, &plan))?;
+            *access = plan.access;
+            self.failure = sandbox.guards.add(&plan.guards, view).err().or(self.failure.take());
         }
-        Ok(plan.access)
+        sandbox.policy = policy;
+        Ok(())
     }
 
-    /// A child gets the directory as it stands in our view, with our guards on it.
-    fn pass_grant_on(
-        &self,
-        Pending { route, caller, path, fds, .. }: &Pending,
-        access: Access,
-    ) -> io::Result<()> {
-        let Some(view) = &self.sandbox.view else { return Ok(()) };
-        self.sandbox.children.pass_on(caller, |name| {
-            let call = Call::Grant([&route[..], &[name.to_owned()]].concat(), path.clone(), access);
-            Ok(Some((call, vec![fds[4].try_clone()?, clone_tree(&open(&view.root, path)?)?])))
+    /// A child gets a path as it stands in our view, with our guards on it.
+    fn pass_grant_on(&self, Pending { caller, subject, fds }: &Pending) -> io::Result<()> {
+        self.sandbox.children.pass_on(caller, |_| {
+            let mut lent = vec![fds[2].try_clone()?];
+            if let (Subject::Path(path, _), Some(view)) = (subject, &self.sandbox.view) {
+                lent.push(clone_tree(&open(&view.root, path)?)?);
+            }
+            Ok(Some((Call::Grant(Route::new(), subject.clone()), lent)))
         })
     }
 }

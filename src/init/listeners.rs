@@ -6,16 +6,9 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::net::{Shutdown, SocketFlags};
 use rustix::process::{Resource, getrlimit};
 
-use crate::protocol::call::Call;
+use crate::protocol::call::{Call, Side};
 use crate::protocol::channel::{Channel, Incoming};
 use crate::protocol::untrusted::{close, shut};
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Side {
-    Inside,
-    /// The host, or for a sub-agent its parent's init.
-    Above,
-}
 
 #[derive(Default)]
 pub struct Listeners {

@@ -65,6 +65,7 @@ struct Parent<'a> {
     /// A writable `/proc`, for the id maps of all below us. Root's own is read-only.
     proc: &'a OwnedFd,
     limiter: Option<&'a Channel>,
+    inbox: Option<&'a Channel>,
     bounds: &'a Bounds,
     logs: &'a Logs,
 }

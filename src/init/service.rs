@@ -97,6 +97,7 @@ impl Service<'_> {
             }
             Incoming::Message(Order::Stop, _) => self.ask_tree_to_end(),
             Incoming::Message(Order::GrantPlanned(planned), _) => self.finish_grant(planned),
+            Incoming::Message(Order::Inbox(query), _) => self.tell_inbox(query, None),
             Incoming::Nothing => {}
             _ => return Some(Ending::Abandoned),
         }

@@ -11,7 +11,7 @@ use super::command::fork_with;
 use super::grants::Grants;
 use super::guards::Guards;
 use super::inputs::Input;
-use super::listeners::{Listeners, Side};
+use super::listeners::Listeners;
 use super::namespaces::{Prepared, make_network};
 use super::service::Sandbox;
 use super::{Config, Parent};
@@ -22,7 +22,7 @@ use crate::mounts::calls::{new_proc, open};
 use crate::mounts::files::create;
 use crate::paths::RealPath;
 use crate::protocol::blob;
-use crate::protocol::call::Description;
+use crate::protocol::call::{Description, Side};
 use crate::protocol::channel::Channel;
 use crate::protocol::job::{Attached, Descriptors, Launch};
 use crate::protocol::log::{self, Entry, Logs};
@@ -46,7 +46,7 @@ pub fn launch(
     let launch: Launch =
         blob::check(&policy).and_then(|_| blob::unpack(&request)).cannot("read the request")?;
     let (plan, above) = (&launch.plan, parent.as_ref().map(|parent| parent.bounds));
-    let mut bounds = Bounds::new(plan, above)?;
+    let mut bounds = Bounds::new(plan, parent.as_ref())?;
     let deadline = log::deadline(plan.timeout);
     if let Some(Parent { name, logs: above, .. }) = &parent {
         *logs =
@@ -54,6 +54,7 @@ pub fn launch(
     }
     let mut limiter =
         parent.as_ref().and_then(|parent| parent.limiter).map(Channel::try_clone).transpose()?;
+    let mut inbox = parent.as_ref().and_then(|parent| parent.inbox).map(Channel::try_clone).transpose()?;
     plan.limits.iter().try_for_each(|limits| enter_cgroup(limiter.as_ref(), limits, supervisor, deadline))?;
     let Prepared { mut ruleset, outside, view, has_network } = prepared?;
 
@@ -69,6 +70,7 @@ pub fn launch(
             (Attached::Log, Some(fd)) => logs.add(Channel(fd))?,
             (Attached::Listener, Some(fd)) if parent.is_none() => listeners.add(fd, Side::Above),
             (Attached::Limiter, Some(fd)) if parent.is_none() => limiter = Some(Channel(fd)),
+            (Attached::Inbox, Some(fd)) if parent.is_none() => inbox = Some(Channel(fd)),
             (Attached::Tree(path), Some(fd)) if parent.is_none() => trees.push((path.clone(), fd)),
             _ => return Err(error!("the request is malformed")),
         }
@@ -128,7 +130,7 @@ pub fn launch(
     let own_proc = || bounds.brokered.as_ref().map(|_| new_proc(Access::Write));
     let proc = parent.as_ref().map(|it| it.proc.try_clone()).or_else(own_proc).transpose();
     let mut sandbox = Sandbox {
-        children: Children::new(proc.cannot("keep /proc")?, limiter),
+        children: Children::new(proc.cannot("keep /proc")?, limiter, inbox),
         grants: Grants::new(plan),
         description: Description::new(&launch.profiles, &plan.working_dir, &launch.job.argv),
         parent: parent.map(|parent| parent.init.try_clone()).transpose()?,

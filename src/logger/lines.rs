@@ -12,6 +12,7 @@ use crate::error::{Error, reason};
 use crate::paths::RealPath;
 use crate::policy::mask::Mask;
 use crate::policy::{Access, Network, Policy, Role, Sourced};
+use crate::protocol::call::Subject;
 use crate::protocol::exec::Visit;
 use crate::protocol::job::Launch;
 use crate::protocol::log::{Applied, Entry};
@@ -122,7 +123,14 @@ pub fn of(entry: Entry) -> Option<Event> {
             if is_undo { "undo" } else { "apply" },
             json!({ "work": work, "changes": changes, "paths": paths }),
         ),
-        Entry::Grant(path, access) => ("grant", json!({ "path": path.to_string(), "access": access })),
+        Entry::Grant(Subject::Path(path, access)) => {
+            ("grant", json!({ "path": path.to_string(), "access": access }))
+        }
+        Entry::Grant(Subject::Host(rule, is_allowed)) => {
+            ("grant", json!({ "host": rule, "access": if is_allowed { "allow" } else { "deny" } }))
+        }
+        Entry::Request(fields) => ("request", serde_json::from_str(&fields).ok()?),
+        Entry::Answer(fields) => ("answer", serde_json::from_str(&fields).ok()?),
         Entry::Denied(denial) => ("denied", json!(denial)),
         Entry::Warning(message) => ("warning", json!({ "message": message })),
         Entry::Credential { host, method, path, status, sub_agent } => (

@@ -113,7 +113,12 @@ impl Tree {
                             run.exits[1] = Some(record);
                             run.supervisor.take().into_iter().for_each(untrusted::close);
                         }
-                        Entry::Start(_) | Entry::Visit | Entry::Grant(..) | Entry::Applied(_) => {}
+                        Entry::Start(_)
+                        | Entry::Visit
+                        | Entry::Grant(..)
+                        | Entry::Applied(_)
+                        | Entry::Request(_)
+                        | Entry::Answer(_) => {}
                     }
                 }
                 Some(Incoming::Nothing) | None => break,

@@ -45,7 +45,7 @@ impl LiveGrants {
         plan.steps.iter().try_for_each(|step| builder.take(step).map(drop))?;
         builder.finish()?;
         self.give_rule(view, path, plan.read_only_above.as_ref())?;
-        let mounted = make_mount_point(view, path).and_then(|target| attach(tree, &target));
+        let mounted = make_mount_point(view, path, tree).and_then(|target| attach(tree, &target));
         mounted.cannot(format_args!("mount it at {path}"))
     }
 
@@ -82,7 +82,7 @@ impl Staging {
     fn new(view: &View, path: &RealPath, tree: &OwnedFd) -> io::Result<Self> {
         let staging = Self(new_tmpfs("700", None)?);
         attach(&staging.0, &view.own(STAGING)?)?;
-        attach(tree, &make_directories(&staging.0, path.relative())?).map(|()| staging)
+        attach(tree, &make_place(&staging.0, path.relative(), tree)?).map(|()| staging)
     }
 }
 
@@ -92,9 +92,13 @@ impl Drop for Staging {
     }
 }
 
-fn make_directories(start: &OwnedFd, path: &Path) -> io::Result<OwnedFd> {
-    path.iter().try_fold(start.try_clone()?, |parent, name| {
-        let step = Step { path: RealPath::new(name), action: Action::Directory { mode: 0o1755 }, rule: None };
+/// Makes the directories on the way, and last one on which `tree` can be mounted, or a file.
+fn make_place(start: &OwnedFd, path: &Path, tree: &OwnedFd) -> io::Result<OwnedFd> {
+    let file_at = file_type(tree)?.is_file().then(|| path.iter().count());
+    path.iter().zip(1..).try_fold(start.try_clone()?, |parent, (name, depth)| {
+        let action =
+            if file_at == Some(depth) { Action::Placeholder } else { Action::Directory { mode: 0o1755 } };
+        let step = Step { path: RealPath::new(name), action, rule: None };
         create(&parent, &step).and_then(|()| open(&parent, &step.path))
     })
 }
@@ -108,12 +112,12 @@ fn writable(directory: &OwnedFd) -> io::Result<OwnedFd> {
     crate::sys::mount::set_read_only(copy.as_fd(), false).map(|()| copy)
 }
 
-fn make_mount_point(view: &View, path: &RealPath) -> io::Result<OwnedFd> {
+fn make_mount_point(view: &View, path: &RealPath, tree: &OwnedFd) -> io::Result<OwnedFd> {
     for existing in path.ancestors() {
         match open(&view.root, &RealPath::new(existing)) {
             Ok(directory) if existing == &**path => return Ok(directory),
             Ok(directory) => {
-                make_directories(&writable(&directory)?, path.strip_prefix(existing).unwrap_or(path))?;
+                make_place(&writable(&directory)?, path.strip_prefix(existing).unwrap_or(path), tree)?;
                 break;
             }
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => {}
@@ -125,8 +129,8 @@ fn make_mount_point(view: &View, path: &RealPath) -> io::Result<OwnedFd> {
 
 /// Mounts `spare` at `place`, with a copy of all that was there.
 fn replace_with_spare(view: &View, place: &RealPath, spare: &str) -> io::Result<()> {
-    let (old, spare) = (make_mount_point(view, place)?, view.own(spare)?);
-    let mount = clone_mount(&spare)?;
+    let spare = view.own(spare)?;
+    let (old, mount) = (make_mount_point(view, place, &spare)?, clone_mount(&spare)?);
     let _staging = Staging::new(view, place, &mount)?;
     let new = writable(&spare)?;
     for entry in std::fs::read_dir(path_of(&old))? {

@@ -43,7 +43,7 @@ pub fn main(supervisor: &Channel, policy: &OwnedFd, bounds: &Bounds, proc: Optio
     let mounts = if is_broker { Mounts::Any } else { Mounts::None };
     seccomp::install(&Filter { mounts, ..Filter::default() }.compile().ok()?).ok()?;
     let (root, mut held) = (open_root().ok()?, blob::unpack::<Held>(policy).ok()?);
-    let broker = is_broker.then(|| Broker::new(&root, bounds.depth == 0, proc)).transpose().ok()?;
+    let broker = is_broker.then(|| Broker::new(&root, bounds.route.is_empty(), proc)).transpose().ok()?;
     let listener = Listener::new(supervisor.wait::<()>(None)?.1.pop()?);
     // The certain denials, and the others.
     let mut seen: [BTreeSet<Attempt>; 2] = Default::default();

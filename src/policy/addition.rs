@@ -1,4 +1,4 @@
-//! A directory that is granted to a running sandbox.
+//! A directory or a file that is granted to a running sandbox.
 
 use serde::{Deserialize, Serialize};
 
@@ -16,9 +16,27 @@ pub struct Addition {
     pub access: Access,
     /// What the sandboxes above have found to guard in it.
     pub guards: Guards,
+    /// Whoever approved it has named it, so it is shown even if it is a key store.
+    pub is_named: bool,
 }
 
+const NAMED: &str = "a grant that names it";
+
 impl Addition {
+    /// `policy`, without the guards that this grant lifts: those on what was approved for a sibling, and
+    /// if it was named, that on a key store.
+    pub fn uncovered_in(&self, policy: &Policy) -> Policy {
+        let (mut policy, store) = (policy.clone(), Source::key_store());
+        let hidden = &mut policy.authority.hidden;
+        let is_lifted = |source: &Source| *source == Source::relayed() || self.is_named && *source == store;
+        let own = hidden.holds(&self.path).is_some_and(|(_, source)| is_lifted(source)).then_some(&self.path);
+        let below = hidden.marks().within(&self.path).filter(|(_, mark)| mark.source == Source::relayed());
+        for path in below.map(|(path, _)| path).chain(own).cloned().collect::<Vec<_>>() {
+            hidden.lift(path, Source::rule(NAMED));
+        }
+        policy
+    }
+
     /// Refuses a directory that `policy` cannot take.
     pub fn check(&self, policy: &Policy) -> Result<()> {
         let path = &self.path;
@@ -45,8 +63,12 @@ impl Addition {
         // The run has no entry for a store that was absent at launch.
         let stores =
             KEY_STORES.iter().map(|store| Entry::exact(Guard::Hide, home.join(store), 0, "a key store"));
-        let entries: Vec<_> = stores.chain(policy.authority.guard_entries.iter().cloned()).collect();
-        let mut matches = guards::find(tracer, &entries, &checkouts, &|_| true)?;
+        let named = self.is_named.then(|| Entry::exact(Guard::Unhide, self.path.clone(), 0, NAMED));
+        let entries: Vec<_> =
+            stores.chain(named).chain(policy.authority.guard_entries.iter().cloned()).collect();
+        let bears_on_it =
+            |directory: &RealPath| directory.starts_with(&self.path) || self.path.starts_with(directory);
+        let mut matches = guards::find(tracer, &entries, &checkouts, &bears_on_it)?;
         let mut git = Ignored::new(tracer, home, &|name| std::env::var_os(name));
         // A live grant gets no placeholders, so what is absent there is only reported.
         placeholders::protect_unseen(&mut matches, &mut git, tracer);

@@ -46,6 +46,8 @@ pub struct Authority {
     /// Where events are written.
     pub logs: Vec<Sourced<Sink>>,
     pub report: Option<RealPath>,
+    /// The program that the supervisor runs for each request.
+    pub approver: Option<Sourced<RealPath>>,
     pub copy_on_write: Sourced<bool>,
     pub watching: Sourced<Watching>,
     pub isolation: Sourced<Isolation>,
@@ -78,6 +80,7 @@ impl Authority {
             limits: Limits::default(),
             logs: Vec::new(),
             report: None,
+            approver: None,
             copy_on_write: Sourced::by_default(false),
             watching: Sourced::by_default(Watching::Nothing),
             isolation: Sourced::by_default(Isolation::Full),

@@ -5,11 +5,12 @@ use std::path::Path;
 
 use super::addition::Addition;
 use super::catalog::describe;
+use super::host::Rule;
 use super::narrow::Bound;
 use super::places::Places;
 use super::profile::{Layer, Origin};
 use super::resolve::{Subject, resolve_ceiling};
-use super::{Access, Grant, Policy, Role, Source};
+use super::{Access, Grant, Network, Policy, Role, Source};
 use crate::error::{Cannot, Error, Result, error};
 use crate::paths::{RealPath, Tree};
 
@@ -106,6 +107,17 @@ impl Ceiling {
         addition.guards.hidden = ceiling.authority.hidden.around(path);
         addition.guards.protected = ceiling.authority.protected.around(path).union(&read_only);
         Ok(())
+    }
+
+    /// Refuses a live host that exceeds the ceiling.
+    pub fn admit_host(&self, rule: &Rule) -> Result<()> {
+        let ceiling = self.policy(Subject { working_dir: &RealPath::new("/var/empty"), tops: &[] })?;
+        let (mode, egress) = (ceiling.authority.network.value, &ceiling.authority.egress);
+        let is_listed = mode == Network::Proxy && egress.allow.iter().any(|held| held.value.permits(rule));
+        if (is_listed || mode == Network::Host) && egress.denial_of(rule).is_none() {
+            return Ok(());
+        }
+        Err(error!("cannot allow {rule}: the ceiling does not allow it ({PATH})"))
     }
 }
 

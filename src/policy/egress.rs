@@ -75,9 +75,10 @@ impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let attempt = if self.is_lookup() { "a lookup of" } else { "a connection to" };
         write!(f, "{attempt} {} was denied: {}", self.subject(), show(&self.reason))?;
-        self.need
-            .iter()
-            .try_for_each(|rule| write!(f, "; allow it with: --allow-host {}", quote(&rule.to_string())))
+        self.need.iter().try_for_each(|rule| {
+            let flag = format!("--allow-host {}", quote(&rule.to_string()));
+            write!(f, "; allow it with: {flag}, or ask from inside: sandbox-run ask {flag} --wait 5m")
+        })
     }
 }
 

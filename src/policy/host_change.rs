@@ -17,6 +17,16 @@ pub enum HostChange {
 }
 
 impl Egress {
+    /// The entry of the deny list that matches all of `rule`.
+    pub fn denial_of(&self, rule: &Rule) -> Option<&Sourced<Rule>> {
+        self.deny.iter().find(|held| held.value.covers(rule))
+    }
+
+    /// Whether adding `rule` would allow nothing new.
+    pub fn allows(&self, rule: &Rule) -> bool {
+        self.allow.iter().any(|held| held.value.opens(rule)) && self.denial_of(rule).is_none()
+    }
+
     pub fn apply(&mut self, change: HostChange) {
         match change {
             HostChange::Allow(rule) => {

@@ -28,6 +28,11 @@ impl Mask {
         self.0.insert(path, Mark { on, source });
     }
 
+    /// Takes `path` out of the set, and leaves the entries below it in force.
+    pub fn lift(&mut self, path: RealPath, source: Source) {
+        self.0.insert(path, Mark { on: false, source });
+    }
+
     /// The entry that puts `path` in the set, if one does.
     pub fn holds(&self, path: &Path) -> Option<(&RealPath, &Source)> {
         self.0.covering(path).filter(|(_, mark)| mark.on).map(|(path, mark)| (path, &mark.source))

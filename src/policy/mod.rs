@@ -6,6 +6,7 @@ pub mod addition;
 mod authority;
 pub mod catalog;
 pub mod ceiling;
+pub mod change;
 pub mod egress;
 pub mod environment;
 pub mod excess;
@@ -33,6 +34,7 @@ pub mod placeholders;
 pub mod places;
 pub mod plan;
 pub mod profile;
+pub mod relayed;
 pub mod resolve;
 pub mod resolver;
 pub mod root_only;
@@ -85,6 +87,10 @@ pub struct RunOptions {
     pub lazy_caches: PathMap<Source>,
     /// Which of its parent's grants a sub-agent asks for. They are then narrowed like any others.
     pub inherit_grants: Sourced<Inherit>,
+    /// A sub-agent has asked for all of its parent's hosts, so it gets those that `grant` adds too.
+    pub inherits_hosts: bool,
+    /// The grants that it holds only because they were approved for a sub-agent.
+    pub relayed: PathMap<relayed::Displaced>,
     /// Entries that were asked for and are not in force.
     pub skipped: Vec<Skipped>,
     pub unmet: Unmet,
@@ -123,6 +129,8 @@ impl Policy {
             scratch: Vec::new(),
             lazy_caches: PathMap::new(),
             inherit_grants: Sourced::by_default(Inherit::Write),
+            inherits_hosts: false,
+            relayed: PathMap::new(),
             skipped: Vec::new(),
             unmet: Unmet::default(),
             repository: None,

@@ -311,6 +311,16 @@ impl Places {
         }
     }
 
+    /// As [`Self::sensitivity`], for a path that an agent has chosen. A directory with an agent's login counts too.
+    pub fn caution(&self, path: &RealPath) -> Option<&'static str> {
+        let shows = |login: &&str| {
+            let login = self.tracer.trace(&self.home.real, login).real;
+            *path == login || *path == login.join("..")
+        };
+        let login = || AGENT_LOGINS.iter().any(shows).then_some("where an agent keeps its login");
+        self.sensitivity(path, &self.key_stores().0).or_else(login)
+    }
+
     /// The flag that grants `path`, as a user would write it.
     pub fn flag_for(&self, path: &Path, access: super::Access) -> String {
         use crate::text::quote;

@@ -40,6 +40,8 @@ pub struct Profile {
     pub copy_on_write: Option<bool>,
     /// Reports denied writes as they happen.
     pub watch: Option<bool>,
+    /// A program that runs outside the sandbox for each request, with that as JSON on its input.
+    pub approver: Option<Text>,
 
     /// Lets the command make user namespaces of its own, but no mounts.
     pub allow_userns: Option<bool>,

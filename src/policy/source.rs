@@ -33,6 +33,15 @@ impl Source {
         Self::rule("sandbox-run grant")
     }
 
+    /// See [`super::relayed`].
+    pub fn relayed() -> Self {
+        Self::rule("approved for a sub-agent")
+    }
+
+    pub fn key_store() -> Self {
+        Self::rule("a key store")
+    }
+
     pub fn is_foreign(&self) -> bool {
         matches!(self, Self::Foreign(_))
     }

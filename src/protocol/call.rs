@@ -25,9 +25,10 @@ pub enum Call {
     Describe(Route),
     /// The route leads from the one asked to the one to stop. The connection closes when it has ended.
     Stop(Route),
-    /// From the host, with a blob that describes the grant, and its tree. The route is that of the
-    /// one asked. Each sandbox that takes it answers.
-    Grant(Route, RealPath, Access),
+    /// From the host, with a blob that describes the change, and a path's tree unless the first sandbox
+    /// has that in its view. The route leads from the one asked to that first one. Each that takes it
+    /// answers, and passes it on.
+    Grant(Route, Subject),
     /// From inside, for the log: a sub-agent that its own supervisor has refused.
     Refused(Denial),
     /// The route leads from the one asked to the one to enter. The answer is [`Reply::Entered`].
@@ -36,6 +37,24 @@ pub enum Call {
     Applied(Applied),
     /// The route leads from the one asked to the one whose [`Reply::Policy`] is wanted.
     PolicyOf(Route),
+    /// For the inbox, which gets the connection too. Init does not read it.
+    Inbox(Vec<u8>),
+}
+
+/// What a live grant is about.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Subject {
+    Path(RealPath, Access),
+    /// A rule, and whether it is allowed or denied.
+    Host(String, bool),
+}
+
+/// Where a call has come from.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Side {
+    Inside,
+    /// The host, or for a sub-agent its parent's init.
+    Above,
 }
 
 /// What init must know of a sub-agent before there is a plan.
@@ -60,7 +79,7 @@ pub enum Reply {
     Admitted,
     /// With how many children it has, running or waiting, and for a caller above it a pidfd of its init.
     Sandbox(Description, usize),
-    /// The sandbox has done as asked. For a grant, with the access that it now has.
+    /// The sandbox has done as asked. For a grant, with its route below the top, and its access to a path.
     Done(Route, Option<Access>),
     Failed(Route, Error),
     /// With a channel to a monitor. See `exec`.

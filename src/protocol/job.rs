@@ -56,6 +56,8 @@ pub enum Attached {
     Listener,
     /// Where the inits of the tree ask for limits.
     Limiter,
+    /// Where they pass on what is for the inbox.
+    Inbox,
     /// For `Action::BindIdMapped`.
     Tree(RealPath),
 }

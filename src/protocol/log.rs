@@ -7,12 +7,11 @@ use std::time::{Duration, Instant, SystemTime};
 use rustix::event::{PollFd, PollFlags};
 use serde::{Deserialize, Serialize};
 
+use super::call::Subject;
 use super::channel::Channel;
 use super::messages::Ending;
 use super::outbox::Outbox;
-use super::plan::Access;
 use crate::error::{Result, error};
-use crate::paths::RealPath;
 
 /// Until when a launch that begins now waits for a log to take its start: a minute, or for its timeout.
 pub fn deadline(timeout: Option<Duration>) -> Instant {
@@ -36,7 +35,10 @@ pub enum Entry {
     Start(String),
     /// Of an `exec` or a `cp`. It carries its connection, and its `exec::Visit`. The answer is as for `Start`.
     Visit,
-    Grant(RealPath, Access),
+    Grant(Subject),
+    /// From the inbox: the fields of a request or its answer, as JSON.
+    Request(String),
+    Answer(String),
     Applied(Applied),
     Denied(Denial),
     Warning(String),

@@ -7,7 +7,7 @@ use nix::sys::time::TimeValLike;
 use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 
-use super::plan::Access;
+use super::call::Subject;
 use crate::error::{Error, Result};
 use crate::paths::RealPath;
 use crate::sys::signal;
@@ -29,6 +29,8 @@ pub enum Order {
     /// A sub-agent's, before its plan: each path with its upper and its work directory.
     Overlays(Vec<[RealPath; 3]>),
     Stop,
+    /// As `Call::Inbox` from inside, with nobody to answer.
+    Inbox(Vec<u8>),
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -70,9 +72,9 @@ pub enum Event {
     Continued,
     /// The tree has been asked to end, and has been continued for that.
     Stopping,
-    /// Carries the blob that describes a live grant, at the top level its tree, and three blobs to fill:
-    /// the `GrantPlan`, the new policy, and the description for sub-agents.
-    PlanGrant(RealPath, Access),
+    /// Carries three blobs to fill: the `GrantPlan`, the new policy, and the description for sub-agents.
+    /// Then the blob that describes the live grant, and at the top level its tree.
+    PlanGrant(Subject),
     /// Whether the last plan for a live grant has been carried out.
     Granted(bool),
     /// A guarded path that did not exist does now.

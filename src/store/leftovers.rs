@@ -28,8 +28,14 @@ pub const HELD: &str = "held";
 const RECORDS: [&str; 3] = [RECORD, "ledger", super::sessions::IN_USE];
 pub const RECORD: &str = "record.json";
 /// The files that only some runs have, and only while they are live.
-const NOTES: [&str; 5] =
-    [watched::FILE, watched::NEW_FILE, placeholders::LIST, placeholders::REMOVED, denials::FILE];
+const NOTES: [&str; 6] = [
+    watched::FILE,
+    watched::NEW_FILE,
+    placeholders::LIST,
+    placeholders::REMOVED,
+    denials::FILE,
+    super::HAS_INBOX,
+];
 
 /// What decides about the entries of one run's private directories.
 struct Rules<'a> {

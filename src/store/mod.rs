@@ -13,6 +13,7 @@ mod home_copies;
 mod lazy_caches;
 mod leftovers;
 mod merge;
+mod own_directories;
 mod placeholders;
 mod sessions;
 mod settings;
@@ -36,6 +37,7 @@ pub use self::deferred_free::DeferredFree;
 pub use self::home_copies::HomeCopies;
 pub use self::lazy_caches::keep_lazy_caches;
 pub use self::leftovers::{names_in, open_directory, remove};
+pub use self::own_directories::claim_own_directories;
 pub use self::placeholders::{Placeholders, is_placeholder};
 pub use self::written::note_writable_programs;
 use crate::error::{Cannot, Result, error};
@@ -48,6 +50,9 @@ use crate::text::show;
 
 /// In a run's directory, a link to its cgroup.
 const CGROUP: &str = "cgroup";
+
+/// In a run's directory, an empty file that is there once it has an inbox.
+pub const HAS_INBOX: &str = "has-inbox";
 
 /// In the store, what the hook for Claude Code remembers.
 pub const CLAUDE: &str = "claude";

@@ -188,7 +188,7 @@ impl Front for Console<'_> {
         Ok(())
     }
 
-    fn follow_stop(&mut self) {}
+    fn follow_stop(&mut self, _: Option<&Channel>) {}
 
     fn has_screen(&self) -> bool {
         false

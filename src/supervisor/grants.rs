@@ -1,4 +1,4 @@
-//! The supervisor's half of a live grant: it plans what init then mounts.
+//! The supervisor's half of a live grant: it plans what init then mounts, or the proxy then allows.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -6,11 +6,16 @@ use std::os::fd::OwnedFd;
 use serde::Serialize;
 
 use crate::error::{Cannot, Result, error};
-use crate::paths::RealPath;
+use crate::mounts::calls::file_type;
+use crate::paths::{RealPath, Tree};
 use crate::policy::addition::Addition;
+use crate::policy::change::{Change, Part, What};
+use crate::policy::host_change::HostChange;
 use crate::policy::plan::{self, Host};
 use crate::policy::trace::Tracer;
-use crate::policy::{Access, Held, Isolation};
+use crate::policy::{Access, Held, Isolation, Network, Policy, Verdict};
+use crate::protocol::call::Subject;
+use crate::protocol::plan::GrantPlan;
 use crate::protocol::{blob, channel};
 
 pub struct Grants<'a> {
@@ -18,6 +23,8 @@ pub struct Grants<'a> {
     /// With the grants that init has carried out.
     pub held: Held,
     pub has_grown: bool,
+    /// The proxy has yet to confirm [`Planned::Hosts`].
+    pub waits_for_proxy: bool,
     planned: Option<(Held, Granted)>,
 }
 
@@ -29,44 +36,134 @@ pub struct Granted {
     pub held: OwnedFd,
 }
 
+pub enum Planned {
+    /// It is not for this sandbox.
+    Passed,
+    Taken,
+    /// Taken, once the proxy has made this change.
+    Hosts(HostChange),
+}
+
 impl<'a> Grants<'a> {
     pub fn new(host: &'a Host, held: Held) -> Self {
-        Self { host, held, has_grown: false, planned: None }
+        Self { host, held, has_grown: false, waits_for_proxy: false, planned: None }
     }
 
-    /// Answers `Event::PlanGrant`. False: the sandbox does not inherit grants.
-    pub fn plan(&mut self, path: &RealPath, access: Access, fds: &[OwnedFd]) -> Result<bool> {
+    /// Answers `Event::PlanGrant`.
+    pub fn plan(&mut self, subject: &Subject, fds: &[OwnedFd]) -> Result<Planned> {
         let (policy, malformed) = (&self.held.policy, || error!("the request is malformed"));
         if policy.authority.isolation.value == Isolation::Landlock {
             return Err(error!("with --isolation landlock, the rules of a run are fixed at its start"));
         }
-        let [description, lent @ .., for_plan, for_policy, for_children] = fds else {
+        let [for_plan, for_policy, for_children, description, lent @ ..] = fds else {
             return Err(malformed());
         };
-        let Addition { guards, .. } = blob::unpack(description).cannot("read the request")?;
-        let mut addition = Addition { path: path.clone(), access, guards };
-        if policy.authority.depth > 0 {
-            let Some(most) = policy.options.inherit_grants.value.access() else { return Ok(false) };
-            addition.access = access.min(most);
+        let mut change: Change = blob::unpack(description).cannot("read the request")?;
+        let Some(part) = change.part_of(&self.held.route) else { return Ok(Planned::Passed) };
+        let is_inherited = change.is_inherited;
+        let (mut held, mut hosts, mut absent, mut alerts) = (self.held.clone(), None, Vec::new(), Vec::new());
+        match (&mut change.what, subject) {
+            (What::Path(addition), Subject::Path(path, access)) => {
+                (addition.path, addition.access) = (path.clone(), addition.access.min(*access));
+                if part == Part::Heir {
+                    let Some(most) = policy.options.inherit_grants.value.access() else {
+                        return Ok(Planned::Passed);
+                    };
+                    addition.access = addition.access.min(most);
+                }
+                let plan;
+                (plan, held.policy) = match is_inherited {
+                    true => self.add(addition, lent.first())?,
+                    false => self.add_approved(addition, part, lent.first())?,
+                };
+                if matches!(part, Part::Recipient | Part::Heir) {
+                    held.policy.adopt(path, addition.access);
+                }
+                fill(for_plan, &plan).cannot("write the plan")?;
+                absent.extend(plan::absent(&plan.guards, &plan.steps));
+                alerts
+                    .extend(addition.guards.alerts.keys().filter(|_| plan.access == Access::Write).cloned());
+            }
+            (What::Path(_), _) => return Err(malformed()),
+            _ if part == Part::Heir && policy.authority.network.value != Network::Proxy => {
+                return Ok(Planned::Passed);
+            }
+            (What::Allow(rule), _) => hosts = policy.to_allow(rule, part)?,
+            (What::Deny(rule), _) => {
+                hosts = policy.require_proxy().map(|()| Some(HostChange::Deny(rule.clone())))?
+            }
         }
-        let tree = match lent {
-            [tree] => tree.try_clone(),
-            // A sub-agent's supervisor has it in its own view, and init checks each path that we name.
-            _ => std::fs::File::open(path).map(OwnedFd::from),
-        };
-        let tree = tree.cannot(format_args!("open {path}"))?;
-        let (plan, policy) =
-            plan::live_grant::make(policy, self.host, &mut addition, &Tracer::of_tree(path.clone(), &tree))?;
+        hosts.iter().for_each(|hosts| held.policy.authority.egress.apply(hosts.clone()));
+        let filled = fill(for_policy, &held).and(fill(for_children, &change));
+        let blob = filled.and_then(|()| for_policy.try_clone()).cannot("write the plan")?;
+        self.planned = Some((held, Granted { held: blob, absent, alerts }));
+        Ok(hosts.map_or(Planned::Taken, Planned::Hosts))
+    }
 
-        let held = Held { policy, ..self.held.clone() };
-        let filled = fill(for_plan, &plan).and(fill(for_policy, &held)).and(fill(for_children, &addition));
-        let granted = Granted {
-            held: filled.and_then(|()| for_policy.try_clone()).cannot("write the plan")?,
-            absent: plan::absent(&plan.guards, &plan.steps).collect(),
-            alerts: addition.guards.alerts.into_keys().filter(|_| plan.access == Access::Write).collect(),
+    /// For a path that is on its way to one sandbox. Whoever holds it already hands it on from its own view.
+    fn add_approved(
+        &self,
+        addition: &mut Addition,
+        part: Part,
+        tree: Option<&OwnedFd>,
+    ) -> Result<(GrantPlan, Policy)> {
+        let (policy, path, access) = (&self.held.policy, addition.path.clone(), addition.access);
+        // A parent can also give from its private directories, but not one that only stands in for the
+        // host's on the way to a grant. In those places, the host means its own files.
+        let is_plain =
+            policy.authority.grants.within(&path).all(|(at, grant)| *at == path && grant.is_cache());
+        let held = if part == Part::Giver && is_plain {
+            policy.reach(&path)
+        } else {
+            policy.verdict(&path).access()
         };
-        self.planned = Some((held, granted));
-        Ok(true)
+        if held >= Some(access) {
+            if !matches!(policy.verdict(&path), Verdict::Private(_)) {
+                let (guards, own) = (&mut addition.guards, &policy.authority);
+                guards.hidden = guards.hidden.union(&own.hidden.clone().around(&path));
+                guards.protected = guards.protected.union(&own.protected.clone().around(&path));
+            }
+            let (read_only_above, steps, guards) = Default::default();
+            return Ok((
+                GrantPlan { access, is_in_view: true, read_only_above, steps, guards },
+                policy.clone(),
+            ));
+        }
+        if part == Part::Giver {
+            return Err(if held.is_some() {
+                error!("it can only read that itself")
+            } else {
+                error!("it does not hold that itself")
+            });
+        }
+        let (plan, mut widened) = self.add(addition, tree)?;
+        if let Verdict::Protected(at, source) = widened.verdict(&path)
+            && access == Access::Write
+        {
+            return Err(error!("the run protects {at} ({source})"));
+        }
+        if part == Part::Relay {
+            widened.relay(&path, policy);
+        }
+        Ok((plan, widened))
+    }
+
+    fn add(&self, addition: &mut Addition, tree: Option<&OwnedFd>) -> Result<(GrantPlan, Policy)> {
+        let path = addition.path.clone();
+        // A sub-agent's supervisor has it in its own view, and init checks each path that we name.
+        let open = || {
+            Ok(rustix::fs::open(&*path, rustix::fs::OFlags::PATH | rustix::fs::OFlags::CLOEXEC, 0.into())?)
+        };
+        let tree = tree.map_or_else(open, OwnedFd::try_clone).cannot(format_args!("open {path}"))?;
+        // A file has nothing in it to guard, and a pattern finds it by way of its directory.
+        let is_file = file_type(&tree).cannot(format_args!("inspect {path}"))?.is_file();
+        let tracer = if is_file { Tracer::default() } else { Tracer::of_tree(path, &tree) };
+        plan::live_grant::make(&self.held.policy, self.host, addition, &tracer)
+    }
+
+    /// The policy that holds once init has carried the last plan out.
+    pub fn planned(&self) -> Option<&Policy> {
+        self.planned.as_ref().map(|(held, _)| &held.policy)
     }
 
     /// For `Event::Granted`.

@@ -29,7 +29,8 @@ pub trait Front {
     fn hear(&mut self, event: &Event, fds: Vec<OwnedFd>) -> Result<()>;
 
     /// For when the parent has no more news: only then is it certain that the command is still stopped.
-    fn follow_stop(&mut self);
+    /// News from `other` continues us too.
+    fn follow_stop(&mut self, other: Option<&Channel>);
 
     /// Whether a full-screen program can wipe what we say.
     fn has_screen(&self) -> bool;
@@ -93,19 +94,21 @@ impl<'a> JobControl<'a> {
     }
 
     /// Stops as the command has, until someone continues us or the peer has news.
-    fn suspend(&mut self, number: i32) {
+    fn suspend(&mut self, number: i32, other: Option<&Channel>) {
         // In raw mode Ctrl-Z reached only the command, so the rest of our job has yet to hear of it.
         let was_raw = self.relay.as_mut().is_some_and(Relay::suspend);
         let target = if was_raw && number == SIGTSTP { 0 } else { std::process::id().cast_signed() };
         // Else a command could escape its timeout, or leave us stopped for good, by stopping itself.
-        let _ = continue_on_input(self.peer.as_fd(), true);
-        let has_news = !poll::ready(self.peer, PollFlags::IN, Some(Instant::now())).is_empty();
+        let sources = || [self.peer].into_iter().chain(other);
+        sources().for_each(|from| drop(continue_on_input(from.as_fd(), true)));
+        let has_news =
+            sources().any(|from| !poll::ready(from, PollFlags::IN, Some(Instant::now())).is_empty());
         if !has_news {
             let _ = signal::send(target, number);
             signal::block_only(FORWARDED.without(&[number]));
             signal::block_only(FORWARDED);
         }
-        let _ = continue_on_input(self.peer.as_fd(), false);
+        sources().for_each(|from| drop(continue_on_input(from.as_fd(), false)));
         // In an orphaned group the kernel discards the stop, as it would have for the bare command.
         if !self.forward_signals() && !has_news {
             self.forward(SIGCONT, Target::Job);
@@ -144,7 +147,7 @@ impl Front for JobControl<'_> {
         Ok(())
     }
 
-    fn follow_stop(&mut self) {
-        self.stopped.into_iter().for_each(|number| self.suspend(number));
+    fn follow_stop(&mut self, other: Option<&Channel>) {
+        self.stopped.into_iter().for_each(|number| self.suspend(number, other));
     }
 }

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::os::fd::{OwnedFd, RawFd};
 
 use super::alerts::Alerts;
+use super::asking::Asking;
 use super::console::{self, Console, Detached};
 use super::grants::Grants;
 use super::job_control::{Front, JobControl};
@@ -101,10 +102,15 @@ impl Sandbox {
         if self.policy.authority.isolation.value == Isolation::Landlock {
             parent::publish(held.clone(), &run.path)?;
         }
+        let mut asking = Asking::new(run);
         if places.landlock_run.is_none() && self.nested.is_none() {
             let listener =
                 channel::listen(&store.socket(&run.name)).cannot(format_args!("listen in {}", run.path))?;
             attached.extend([(Attached::Listener, listener), (Attached::Limiter, limits.listen()?)]);
+            attached.push((Attached::Inbox, asking.listen()?));
+        }
+        if let Some(program) = &self.policy.authority.approver {
+            asking.start_approver(&program.value, self.nested.is_none().then(|| store.socket(&run.name)))?;
         }
         let logger = reporter.log.start(sinks, &launch, &held, self.host.landlock_abi)?;
         attached.extend(logger.map(|logger| (Attached::Log, logger)));
@@ -147,6 +153,7 @@ impl Sandbox {
             job: Box::new(Owned { front: job, init: &init.channel, owner: self.owner.take() }),
             limits: &mut limits,
             grants: Grants::new(&self.host, held),
+            asking,
             reporter,
             proxy,
             observer: None,

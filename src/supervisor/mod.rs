@@ -5,6 +5,8 @@
 //! terminal, logs and reports.
 
 mod alerts;
+mod approver;
+mod asking;
 pub mod console;
 mod denials;
 pub mod descriptors;
@@ -36,5 +38,5 @@ pub mod terminal;
 
 pub use self::denials::{Need, Needs};
 pub use self::init::Init;
-pub use self::run::{Outcome, claim_own_directories};
+pub use self::run::Outcome;
 pub use self::sandbox::Sandbox;

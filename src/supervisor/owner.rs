@@ -41,8 +41,8 @@ impl Front for Owned<'_> {
         self.front.hear(event, fds)
     }
 
-    fn follow_stop(&mut self) {
-        self.front.follow_stop();
+    fn follow_stop(&mut self, other: Option<&Channel>) {
+        self.front.follow_stop(other);
     }
 
     fn has_screen(&self) -> bool {

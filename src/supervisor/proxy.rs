@@ -9,8 +9,10 @@ use super::helper::Helper;
 use super::renewer::Renewer;
 use crate::error::{Cannot, Result, error};
 use crate::policy::Policy;
+use crate::policy::host_change::HostChange;
 use crate::protocol::blob;
 use crate::protocol::channel::Channel;
+use crate::proxy::Order;
 
 pub struct Proxy {
     /// Each `proxy::Report` comes on it.
@@ -50,11 +52,16 @@ impl Proxy {
             .cannot("reach the proxy")
     }
 
+    /// It answers with `Report::Changed`.
+    pub fn change(&self, change: HostChange) -> Result<()> {
+        self.channel.send(&Order::Change(change), &[]).cannot("reach the proxy")
+    }
+
     /// It sends its last reports, and closes its channel. With `flush`, what the command sent last goes
     /// out first.
     pub fn ask_to_end(&self, flush: bool) {
         if !flush {
-            let _ = self.channel.send(&crate::proxy::Order::Abandon, &[]);
+            let _ = self.channel.send(&Order::Abandon, &[]);
         }
         let _ = rustix::net::shutdown(&self.channel, rustix::net::Shutdown::Write);
     }

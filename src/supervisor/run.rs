@@ -17,7 +17,7 @@ use crate::cgroup::Cgroup;
 use crate::error::{Cannot, Result, error};
 use crate::logger::lines::{self, Exit};
 use crate::logger::sinks::Sinks;
-use crate::paths::{RealPath, Tree};
+use crate::paths::Tree;
 use crate::policy::egress::Secret;
 use crate::policy::places::Places;
 use crate::policy::plan::gaps;
@@ -209,7 +209,7 @@ impl Sandbox {
 
     fn make_directories(&self, places: &Places) -> Result<()> {
         let policy = &self.policy;
-        claim_own_directories(places, |path| {
+        store::claim_own_directories(places, |path| {
             policy.authority.grants.covering(path).is_some_and(|(_, grant)| {
                 grant.access == Access::Write && !matches!(grant.role, Role::Private(_))
             })
@@ -220,27 +220,4 @@ impl Sandbox {
         let mut directories = policy.cache_directories().chain(policy.authority.to_make.iter().cloned());
         directories.try_for_each(|path| store::make_private(&path).cannot(format_args!("create {path}")))
     }
-}
-
-/// Makes those of our configuration and cache directories that are missing and `exposed`. A mount needs a
-/// target, and a command that could make one of them would choose the next run's policy.
-pub fn claim_own_directories(places: &Places, exposed: impl Fn(&RealPath) -> bool) -> Result<()> {
-    use std::io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem};
-    for directory in [places.config_directories(), places.cache_directories()].concat() {
-        let trace = places.tracer.trace(&RealPath::new("/"), directory);
-        if trace.found.is_err() && exposed(&trace.real) {
-            // Every user reads the one in /etc.
-            let made = if trace.real.starts_with("/etc") {
-                std::fs::create_dir_all(&trace.real)
-            } else {
-                store::make_private(&trace.real)
-            };
-            match made {
-                // Then the command cannot make it either.
-                Err(cause) if matches!(cause.kind(), PermissionDenied | ReadOnlyFilesystem) => {}
-                other => other.cannot(format_args!("create {}", trace.real))?,
-            }
-        }
-    }
-    Ok(())
 }

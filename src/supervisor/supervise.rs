@@ -4,13 +4,14 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::event::{PollFd, PollFlags};
 
-use super::grants::Grants;
+use super::asking::Asking;
+use super::grants::{Grants, Planned};
 use super::job_control::Front;
 use super::limits::Limits;
 use super::patience::Patience;
 use super::proxy::Proxy;
 use super::reporter::Reporter;
-use crate::error::{Kind, Result, error};
+use crate::error::{Error, Kind, Result, error};
 use crate::policy::resolver;
 use crate::protocol::channel::{Channel, Incoming};
 use crate::protocol::messages::{Ending, Event, Order};
@@ -24,12 +25,17 @@ pub struct Supervisor<'a, 'b> {
     pub job: Box<dyn Front + 'a>,
     pub limits: &'a mut Limits,
     pub grants: Grants<'a>,
+    pub asking: Asking<'a>,
     pub reporter: &'a mut Reporter<'b>,
     pub proxy: Option<Proxy>,
     pub observer: Option<Channel>,
     /// Init's id, if the sandbox has no network.
     pub offline: Option<rustix::process::Pid>,
     pub has_started: bool,
+}
+
+fn proxy_ended() -> Error {
+    error!("its proxy has ended")
 }
 
 impl Supervisor<'_, '_> {
@@ -47,15 +53,20 @@ impl Supervisor<'_, '_> {
                 self.hear_from_proxy(true);
             }
         }
+        self.reporter.warn(self.asking.finish());
         Ok(ending)
     }
 
     fn turn(&mut self) -> Result<Option<Ending>> {
         let log = &self.reporter.log;
         let sources = self.proxy.iter().map(|proxy| &proxy.channel).chain(&self.observer).chain(log.source());
-        let sources = sources.chain(&self.limits.requests).map(|from| PollFd::new(from, PollFlags::IN));
+        let sources = sources
+            .chain(&self.limits.requests)
+            .chain(self.asking.sources())
+            .map(|from| PollFd::new(from, PollFlags::IN));
         self.job.wait(sources.chain(log.loggers.interests()).collect());
         self.limits.serve();
+        self.reporter.warn(self.asking.serve());
 
         let incoming = self.init.receive();
         // After that, so that no denial which came before the end is left unread.
@@ -70,7 +81,7 @@ impl Supervisor<'_, '_> {
                 handled => handled.map(|()| None),
             },
             Incoming::Nothing => {
-                self.job.follow_stop();
+                self.job.follow_stop(self.asking.queries.as_ref());
                 Ok(None)
             }
             _ if self.has_started => {
@@ -93,10 +104,22 @@ impl Supervisor<'_, '_> {
                 tracing::debug!("started the command; init's mounts took {mounts:.2?}");
                 self.job.hear(&event, fds)?;
             }
-            Event::PlanGrant(path, access) => {
-                let planned = self.grants.plan(&path, access, &fds);
-                let _ = self.init.send(&Order::GrantPlanned(planned), &[]);
-            }
+            Event::PlanGrant(subject) => match self.grants.plan(&subject, &fds) {
+                // Init hears of it once the proxy has it in force.
+                Ok(Planned::Hosts(change)) => {
+                    let proxy = self.proxy.as_ref().ok_or_else(proxy_ended);
+                    match proxy.and_then(|proxy| proxy.change(change)) {
+                        Ok(()) => self.grants.waits_for_proxy = true,
+                        Err(error) => self.finish_plan(Err(error)),
+                    }
+                }
+                Ok(Planned::Taken) => {
+                    let both = self.reporter.git.as_mut().zip(self.grants.planned());
+                    let prepared = both.map_or(Ok(()), |(git, policy)| git.prepare_grant(policy));
+                    self.finish_plan(prepared.map(|()| true))
+                }
+                other => self.finish_plan(other.map(|_| false)),
+            },
             Event::Granted(is_done) => {
                 if let Some(granted) = self.grants.settle(is_done) {
                     self.reporter.granted(&granted);
@@ -122,6 +145,11 @@ impl Supervisor<'_, '_> {
         Ok(())
     }
 
+    fn finish_plan(&mut self, is_taken: Result<bool>) {
+        self.grants.waits_for_proxy = false;
+        let _ = self.init.send(&Order::GrantPlanned(is_taken), &[]);
+    }
+
     fn hear_from_proxy(&mut self, may_end: bool) {
         for _ in 0..BATCH {
             match self.proxy.as_ref().map(|proxy| proxy.channel.receive()) {
@@ -134,10 +162,17 @@ impl Supervisor<'_, '_> {
                 }
                 Some(Incoming::Message(Report::NotRenewed(warning), _)) => self.reporter.warn_once(warning),
                 Some(Incoming::Message(Report::Failed(reason), _)) => self.reporter.unreachable(reason),
-                Some(Incoming::Message(Report::Needed(_) | Report::Changed, _)) => {}
+                Some(Incoming::Message(Report::Needed(rule), _)) => self.asking.file(self.init, rule),
+                Some(Incoming::Message(Report::Changed, _)) if self.grants.waits_for_proxy => {
+                    self.finish_plan(Ok(true))
+                }
+                Some(Incoming::Message(Report::Changed, _)) => {}
                 Some(Incoming::Nothing) | None => return,
                 Some(Incoming::Closed | Incoming::OtherVersion(_)) => {
                     self.proxy = None;
+                    if self.grants.waits_for_proxy {
+                        self.finish_plan(Err(proxy_ended()));
+                    }
                     self.reporter.warn(
                         (!may_end).then(|| "the proxy has ended, so the sandbox has no way out".to_owned()),
                     );

@@ -85,11 +85,12 @@ fn try_subcommand(net: &Internet, words: &[&str]) {
 }
 
 /// The examples whose lines depend on each other, with the flags of the sandbox that each runs in.
-fn scripts() -> [(Option<&'static str>, String); 3] {
+fn scripts() -> [(Option<&'static str>, String); 4] {
     let block = |name, text| fenced_block(&page(format!("docs/{name}.md")), text).to_owned();
     [
         (None, block("lasting", "http.server")),
         (None, block("lasting", "attach job")),
+        (None, block("asking", "approve")),
         (Some("-p fleet"), block("subagents", "for worker")),
     ]
 }
@@ -100,6 +101,7 @@ fn every_script_works() {
         s.needs(PYTHON);
         s.needs("curl");
         s.write("README", "served");
+        s.mkdir("~/projects/shared");
         s.repository(".");
         for (parent, script) in scripts() {
             let script = format!("set -e; PATH=$PATH:$(dirname ${{RUNNER-/}})\n{script}");
@@ -123,7 +125,9 @@ fn every_command_line_works() {
             println!("sandbox-run {line}");
             let words = s.host(&format!("printf '%s\\0' {line}"));
             let words: Vec<_> = words.split_terminator('\0').collect();
-            if ["start", "exec", "cp", "attach", "logs", "wait"].contains(&words[0]) || line == "stop box" {
+            if ["start", "exec", "cp", "attach", "logs", "wait", "approve"].contains(&words[0])
+                || ["stop box", "stop agent"].contains(&&*line)
+            {
                 assert!(scripts().iter().any(|(_, script)| script.contains(&line)), "no script has it");
             } else if words[0].starts_with('-') || words[0] == "learn" {
                 try_run(net, &line, &words);

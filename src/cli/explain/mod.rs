@@ -76,6 +76,7 @@ struct Report {
     timeout_seconds: Option<f64>,
     limits: limits::Outline,
     logs: Vec<Entry>,
+    approver: Option<Entry>,
     subagents: Subagents,
     gaps: Vec<GapReport>,
     landlock_abi: u32,
@@ -332,6 +333,7 @@ impl Report {
                 Sink::File(path) => path.to_string(),
                 Sink::Journal => "the journal".to_owned(),
             }),
+            approver: entries(policy.authority.approver.as_slice(), ToString::to_string).pop(),
             timeout_seconds: policy.authority.limits.outline().timeout_seconds,
             subagents: Subagents {
                 depth: policy.authority.depth,

@@ -29,6 +29,9 @@ impl Report {
         head.extend(
             self.logs.iter().map(|log| ["Log".to_owned(), format!("{} ({})", log.value, log.source)]),
         );
+        head.extend(
+            self.approver.iter().map(|it| ["Approver".to_owned(), format!("{} ({})", it.value, it.source)]),
+        );
         let NetworkEntry { mode, allow, deny, credentials, publish, host_ports, .. } = &self.network;
         let lists = [("allow", allow), ("deny", deny), ("credential", credentials)]
             .into_iter()

@@ -52,6 +52,7 @@ pub fn excess(policy: &Policy, bound: &Policy, is_root: bool) -> Vec<Excess> {
         limits,
         logs,
         report,
+        approver,
         watching,
         isolation,
         allow_userns,
@@ -69,6 +70,12 @@ pub fn excess(policy: &Policy, bound: &Policy, is_root: bool) -> Vec<Excess> {
     found.egress(egress, network.value);
     found.limits(limits);
     found.logs(logs);
+    for own in approver.iter().filter(|own| held.approver.iter().all(|held| held.value != own.value)) {
+        found.add(
+            "approver",
+            format_args!("is {} ({}), which runs outside the sandbox", own.value, own.source),
+        );
+    }
     for path in report.iter().filter(|path| !path.is_own_stream()) {
         found.written_for_the_run(path, &Source::Flag("--report".into()));
     }

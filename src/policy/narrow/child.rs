@@ -3,11 +3,13 @@
 use super::Bound;
 use crate::error::{Result, error};
 use crate::policy::limits::Limits;
-use crate::policy::{Authority, Grant, Inherit, Isolation, Policy, Role, Source, Sourced, name_of};
+use crate::policy::{Authority, Grant, Inherit, Isolation, Network, Policy, Role, Source, Sourced, name_of};
 
 /// The policy of a sub-agent that asks `parent` for `request`.
 pub fn child_of(parent: &Policy, mut request: Policy) -> Result<Policy> {
-    let (held, asked) = (&parent.authority, &mut request.authority);
+    let (inheritable, bound) = (parent.inheritable(), parent.bound_for(&request.authority));
+    let (held, asked) = (&bound.authority, &mut request.authority);
+    request.options.inherits_hosts |= asked.network.value == Network::Host;
     check_is_possible(held, asked)?;
     asked.depth = held.depth + 1;
     // It shares its parent's overlay unless it asks for its own. A profile that the two have in common does not.
@@ -17,7 +19,7 @@ pub fn child_of(parent: &Policy, mut request: Policy) -> Result<Policy> {
     }
     share_equal_limits(&held.limits, &mut asked.limits);
     inherit_logs(held, asked);
-    inherit_grants(held, asked, request.options.inherit_grants.value);
+    inherit_grants(&inheritable.authority, asked, request.options.inherit_grants.value);
     // A test builds without the check, to show that the kernel holds by itself.
     if cfg!(skip_narrow) { Ok(request) } else { request.within(Bound::Parent(held)) }
 }

@@ -20,6 +20,7 @@ use std::fmt::Display;
 pub use self::child::child_of;
 use super::{Authority, Isolation, Policy, Skipped, Source, Sourced, Verdict, Watching, name_of};
 use crate::error::{Result, error};
+use crate::paths::RealPath;
 
 #[derive(Clone, Copy)]
 pub enum Bound<'a> {
@@ -53,6 +54,7 @@ pub fn narrow(bound: Bound<'_>, request: Authority) -> Result<(Authority, Vec<Sk
         limits,
         logs,
         report,
+        approver,
         copy_on_write,
         watching,
         isolation,
@@ -91,6 +93,7 @@ pub fn narrow(bound: Bound<'_>, request: Authority) -> Result<(Authority, Vec<Sk
         substitutes: to.substitutes(substitutes, &home, &egress.netrc_hosts)?,
         variables: to.variables(variables, placeholders)?,
         report: to.report(report)?,
+        approver: to.approver(approver)?,
         logs: to.logs(logs)?,
         watching: to.watching(watching),
         alerts: to.alerts(alerts),
@@ -164,6 +167,17 @@ impl Narrowing<'_> {
             return Err(error!("the ceiling asks for full isolation, and {} for less", asked.source));
         }
         Ok(asked)
+    }
+
+    /// It runs outside the sandbox: for a sub-agent in its parent, and else with all the user's rights.
+    fn approver(&mut self, asked: Option<Sourced<RealPath>>) -> Result<Option<Sourced<RealPath>>> {
+        let held = self.bound.approver.as_ref().map(|held| &held.value);
+        match asked {
+            Some(Sourced { value, source }) if self.is_ceiling && held != Some(&value) => {
+                self.cut(format_args!("the approver {value}"), "does not name it", &source).map(|()| None)
+            }
+            asked => Ok(asked),
+        }
     }
 
     fn watching(&self, asked: Sourced<Watching>) -> Sourced<Watching> {

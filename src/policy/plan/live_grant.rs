@@ -16,9 +16,10 @@ pub fn make(
     addition: &mut Addition,
     tracer: &Tracer,
 ) -> Result<(GrantPlan, Policy)> {
-    addition.check(policy)?;
-    addition.find_guards(policy, tracer)?;
-    let (top, widened) = (&addition.path, addition.applied_to(policy)?);
+    let uncovered = addition.uncovered_in(policy);
+    addition.check(&uncovered)?;
+    addition.find_guards(&uncovered, tracer)?;
+    let (top, widened) = (&addition.path, addition.applied_to(&uncovered)?);
     let (before, access) = (policy.verdict(top), widened.verdict(top).access().unwrap_or(Access::Read));
     let is_in_view = before.access() >= Some(access);
 

@@ -1,6 +1,7 @@
 //! Merging layers into a [`Policy`] for this host.
 
 mod admit;
+mod approver;
 mod caches;
 mod checkout;
 mod credentials;
@@ -63,6 +64,7 @@ pub fn resolve(
     resolver.settings_files(false)?;
     resolver.withhold_secrets()?;
     resolver.logs()?;
+    resolver.approver()?;
     if parent.is_none() && resolver.policy.authority.isolation.value == Isolation::Full {
         resolver.name_the_user();
         resolver.own_ssh_includes();
@@ -95,6 +97,7 @@ pub fn resolve_ceiling(mut layers: Vec<Layer>, places: &Places, subject: Subject
     resolver.grants(None)?;
     resolver.network()?;
     resolver.logs()?;
+    resolver.approver()?;
     for held in resolver.policy.authority.egress.credentials.clone() {
         if let Secret::File(path) = &held.value.secret {
             resolver.withhold(path, "it holds a credential")?;
@@ -118,7 +121,8 @@ pub fn resolve_ceiling(mut layers: Vec<Layer>, places: &Places, subject: Subject
 /// The request of a sub-agent that names no profile: its parent's policy, less what inheritance and
 /// narrowing will add anyway.
 fn request_from(parent: &Policy) -> Policy {
-    let mut policy = parent.clone();
+    let mut policy = parent.inheritable().into_owned();
+    policy.options.inherits_hosts = true;
     policy.authority.grants.retain(|_, grant| grant.role != Role::Work);
     if parent.authority.isolation.value == Isolation::Landlock {
         policy.authority.grants.retain(|_, grant| !matches!(grant.role, Role::Private(_)));
@@ -131,6 +135,7 @@ fn request_from(parent: &Policy) -> Policy {
     policy.authority.substitutes.remove(Path::new(INSIDE_CERTIFICATES));
     policy.authority.to_make.clear();
     policy.authority.logs.clear();
+    policy.authority.approver = None;
     // The parent has those ports already.
     policy.authority.egress.publish.clear();
     // The child gets the parent's substitute for `.netrc` unchanged.

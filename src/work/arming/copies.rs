@@ -72,6 +72,19 @@ pub fn make(policy: &Policy, host: &Host, run: &Tree, note: &mut Note) -> Result
     Ok(())
 }
 
+/// For a live grant from a parent's view, whose links would lead nowhere without a copy.
+pub fn add_linked(policy: &Policy, run: &Tree, note: &mut Note) -> io::Result<()> {
+    for path in policy.authority.protected.marks().keys() {
+        if !note.copies.contains_key(path)
+            && policy.verdict(path).access().is_some()
+            && copy_behind(path).is_some()
+        {
+            note.copies.insert(path.clone(), copy_file(&Host::new()?, run, path)?);
+        }
+    }
+    Ok(())
+}
+
 fn copy_file(host: &Host, run: &Tree, path: &RealPath) -> io::Result<Files> {
     let original = read_original(host, path)?;
     original.create(run, &place_of(path))?;

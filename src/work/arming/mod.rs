@@ -86,6 +86,11 @@ impl GitGuard {
             .unwrap_or_else(|cause| tracing::warn!("cannot note a grant: {}", reason(cause)));
     }
 
+    /// Call it before a sub-agent's live grant is mounted, with the policy that it will leave.
+    pub fn prepare_grant(&mut self, policy: &Policy) -> Result<()> {
+        copies::add_linked(policy, &self.run, &mut self.note).cannot("copy git's configuration")
+    }
+
     /// Brings the host's changes to `path` into the run's copy, if it has one.
     pub fn refresh(&mut self, path: &RealPath) {
         if let Err(cause) = copies::refresh(path, &self.run, &mut self.note) {

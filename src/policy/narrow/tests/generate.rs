@@ -205,9 +205,10 @@ prop_compose! {
             sourced(select(vec![Network::None, Network::Proxy, Network::Proxy, Network::Host])),
             egress().boxed(),
         ),
-        (logs, report) in (
+        (logs, report, approver) in (
             vec(sourced(prop_oneof![2 => Just(Sink::Journal), 1 => path().prop_map(Sink::File)]), 0..2),
             option::weighted(0.15, path()),
+            option::weighted(0.1, sourced(path())),
         ),
         (copy_on_write, allow_userns, allow_inner_sandbox, watching, isolation) in (
             sourced(bool::weighted(0.1)),
@@ -222,6 +223,7 @@ prop_compose! {
             depth, home, working_dir, grants, links, substitutes, home_copies, project_store, to_make, hidden,
             protected, alerts, guard_entries, variables, network, egress, limits, logs, report, copy_on_write,
             watching, isolation, allow_userns, allow_inner_sandbox, max_concurrent, max_depth, accepted_gaps,
+            approver,
         }
     }
 }

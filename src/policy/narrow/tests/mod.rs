@@ -63,6 +63,7 @@ fn assert_within(bound: Bound<'_>, asked: &Authority, got: &Authority) {
         limits,
         logs,
         report,
+        approver,
         copy_on_write,
         watching,
         isolation,
@@ -121,6 +122,7 @@ fn assert_within(bound: Bound<'_>, asked: &Authority, got: &Authority) {
     }
     assert_eq!((depth, copy_on_write), (&asked.depth, &asked.copy_on_write));
     assert!(isolation.value == Isolation::Full || held.isolation.value == Isolation::Landlock);
+    assert!(approver.iter().all(|own| held.approver.iter().any(|held| held.value == own.value)));
     assert!(watching.value >= held.watching.value);
     assert!(held.alerts.keys().all(|path| alerts.contains_key(path)));
     assert!(to_make.iter().chain(report).all(can_write));

@@ -1,0 +1,102 @@
+//! What a sandbox holds only because it was approved for a sub-agent below it.
+//!
+//! A sub-agent never holds more than its parent, so an approval has to reach every sandbox above the
+//! asker. The asker's siblings must not gain by that, not even those that start later. So nothing that
+//! is relayed is inherited, and a parent hands it on only by naming it in a flag.
+
+use std::borrow::Cow;
+
+use serde::{Deserialize, Serialize};
+
+use super::host::Rule;
+use super::{Access, Authority, Grant, Policy, Role, Source, Sourced, Verdict};
+use crate::paths::{RealPath, Tree};
+
+/// What held at a path before it was relayed.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Displaced {
+    grant: Option<Grant>,
+    hidden_by: Option<Source>,
+}
+
+impl Policy {
+    /// Marks the grant of `path` as relayed. `before` is this policy without it.
+    pub fn relay(&mut self, path: &RealPath, before: &Self) {
+        let displaced = Displaced {
+            grant: before.authority.grants.get(path).cloned(),
+            hidden_by: before.authority.hidden.holds(path).map(|(_, source)| source.clone()),
+        };
+        self.options.relayed.entry(path.clone()).or_insert(displaced);
+        self.authority.grants.get_mut(path).into_iter().for_each(|grant| grant.source = Source::relayed());
+    }
+
+    /// Makes `access` to a relayed `path` the sandbox's own, to be inherited like any other.
+    pub fn adopt(&mut self, path: &RealPath, access: Access) {
+        let (Some(displaced), Some(grant)) =
+            (self.options.relayed.get_mut(path), self.authority.grants.get_mut(path))
+        else {
+            return;
+        };
+        let own = Grant { access, source: Source::live_grant(), ..grant.clone() };
+        if access < grant.access {
+            *displaced = Displaced { grant: Some(own), hidden_by: None };
+        } else {
+            *grant = own;
+            self.options.relayed.remove(path);
+        }
+    }
+
+    /// This policy without all that is relayed.
+    pub fn inheritable(&self) -> Cow<'_, Self> {
+        self.keeping_relayed(|_| false)
+    }
+
+    /// What bounds a sub-agent that asks for `request`: of what is relayed, only what its flags name.
+    pub fn bound_for(&self, request: &Authority) -> Cow<'_, Self> {
+        let is_named = |path: &RealPath| {
+            request.grants.iter().any(|(asked, grant)| grant.source.is_flag() && asked.starts_with(path))
+        };
+        let mut bound = self.keeping_relayed(is_named);
+        if let Cow::Owned(bound) = &mut bound {
+            let is_held = |rule: &&Sourced<Rule>| {
+                rule.source.is_flag()
+                    && self.authority.egress.allow.iter().any(|held| held.value.permits(&rule.value))
+            };
+            // A sub-agent may have any of its parent's private directories, and the mount would come with one.
+            for path in self.options.relayed.keys().filter(|path| !is_named(path)) {
+                let is_private = |grant: &Grant| matches!(grant.role, Role::Private(_));
+                let mut near = request.grants.within(path).chain(request.grants.covering(path));
+                if matches!(bound.verdict(path), Verdict::Private(_))
+                    && near.any(|(_, grant)| !is_private(grant))
+                {
+                    bound.authority.hidden.set(path.clone(), true, Source::relayed());
+                }
+            }
+            bound.authority.egress.allow.extend(request.egress.allow.iter().filter(is_held).cloned());
+        }
+        bound
+    }
+
+    fn keeping_relayed(&self, keeps: impl Fn(&RealPath) -> bool) -> Cow<'_, Self> {
+        let relayed = Source::relayed();
+        if self.options.relayed.is_empty()
+            && self.authority.egress.allow.iter().all(|rule| rule.source != relayed)
+        {
+            return Cow::Borrowed(self);
+        }
+        let mut policy = self.clone();
+        let Authority { grants, hidden, egress, .. } = &mut policy.authority;
+        egress.allow.retain(|rule| rule.source != relayed);
+        for (path, displaced) in std::mem::take(&mut policy.options.relayed) {
+            if keeps(&path) {
+                continue;
+            }
+            displaced.hidden_by.into_iter().for_each(|source| hidden.set(path.clone(), true, source));
+            match displaced.grant {
+                Some(grant) => grants.insert(path, grant),
+                None => grants.remove(&path),
+            };
+        }
+        Cow::Owned(policy)
+    }
+}
