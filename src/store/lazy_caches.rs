@@ -1,9 +1,10 @@
 //! Moving the directories of `home.lazy_cache` that a run has made to the project's store.
 
 use std::io;
+use std::os::fd::OwnedFd;
 use std::path::Path;
 
-use rustix::fs::{RenameFlags, renameat_with};
+use rustix::fs::{AtFlags, RenameFlags, renameat_with, statat};
 
 use super::{Run, make_private, open_directory};
 use crate::paths::RealPath;
@@ -11,25 +12,26 @@ use crate::policy::Policy;
 
 /// Call it once the command has ended. A failure costs the next run only a download.
 pub fn keep_lazy_caches(policy: &Policy, run: &Run) {
+    let Ok(home) = open_directory(&run.directory, "home") else { return };
     for path in policy.options.lazy_caches.keys() {
         let (Some(kept), Ok(rest)) = (policy.cache_of(path), path.strip_prefix(&policy.authority.home))
         else {
             continue;
         };
-        if let Err(cause) = keep(run, rest, &kept) {
+        if let Err(cause) = keep(&home, rest, &kept) {
             tracing::debug!("{path} is not kept for the next run: {}", crate::error::reason(cause));
         }
     }
 }
 
-fn keep(run: &Run, in_home: &Path, kept: &RealPath) -> io::Result<()> {
+fn keep(home: &OwnedFd, in_home: &Path, kept: &RealPath) -> io::Result<()> {
     let (Some(above), Some(name)) = (in_home.parent(), in_home.file_name()) else { return Ok(()) };
-    // The command chose all that is in its home, so no link there is followed.
-    let parent =
-        open_directory(&run.directory, "home").and_then(|home| above.iter().try_fold(home, open_directory));
-    let Some(parent) = parent.ok().filter(|parent| open_directory(parent, name).is_ok()) else {
+    if statat(home, in_home, AtFlags::SYMLINK_NOFOLLOW).is_err() {
         return Ok(());
-    };
+    }
+    // The command chose all that is in its home, so no link there is followed.
+    let parent = above.iter().try_fold(home.try_clone()?, open_directory)?;
+    open_directory(&parent, name)?;
     let destination = kept.join("..");
     make_private(&destination)?;
     let destination = crate::file::open_directory_unfollowed(&destination)?;

@@ -122,7 +122,8 @@ impl Resolver<'_> {
                 self.policy.authority.links.extend(request.trace.links);
                 continue;
             }
-            let is_chosen = request.from_variable && !is_within_named && !self.names_key_store(written, real);
+            let is_named_store = || grant.source.is_built_in_profile() && self.names_key_store(written, real);
+            let is_chosen = request.from_variable && !is_within_named && !is_named_store();
             if request.is_for_a_tool() {
                 let is_directory = request.trace.found.as_ref().is_ok_and(|found| found.is_dir());
                 let exposed = is_chosen.then(|| self.exposure(real)).flatten();
