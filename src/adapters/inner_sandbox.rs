@@ -23,8 +23,14 @@ pub fn need(program: &str, arguments: &[OsString], places: &Places, project: &Re
         .take_while(|word| *word != "--")
         .collect();
     match program {
-        "codex" => codex_is_sandboxed(&arguments, places, project)
-            .then(|| Need::Chosen(Source::rule("Codex's own sandbox"))),
+        "codex" => {
+            let own = project.join(".codex/config.toml");
+            let is_on = |project_file| codex_is_sandboxed(&arguments, places, project, project_file);
+            is_on(Some(own.clone())).then(|| match is_on(None) {
+                true => Need::Chosen(Source::rule("Codex's own sandbox")),
+                false => Need::Untrusted(Source::Foreign(own.to_string().into())),
+            })
+        }
         "claude" => claude::own_sandbox::need(last_value(&arguments, &["--settings"]), places, project),
         _ => None,
     }
@@ -43,7 +49,12 @@ fn last_value<'a>(arguments: &[&'a str], names: &[&str]) -> Option<&'a str> {
     values(arguments, names).pop()
 }
 
-fn codex_is_sandboxed(arguments: &[&str], places: &Places, project: &RealPath) -> bool {
+fn codex_is_sandboxed(
+    arguments: &[&str],
+    places: &Places,
+    project: &RealPath,
+    project_file: Option<RealPath>,
+) -> bool {
     const KEYS: [&str; 2] = ["sandbox_mode", "default_permissions"];
     if arguments.iter().any(|word| ["--dangerously-bypass-approvals-and-sandbox", "--yolo"].contains(word)) {
         return false;
@@ -54,7 +65,7 @@ fn codex_is_sandboxed(arguments: &[&str], places: &Places, project: &RealPath) -
         last_value(arguments, &["-p", "--profile"]).map(|name| home.join(format!("{name}.config.toml")));
     let files = [
         profile,
-        Some(project.join(".codex/config.toml")),
+        project_file,
         Some(home.join("config.toml")),
         Some(RealPath::new("/etc/codex/config.toml")),
     ];

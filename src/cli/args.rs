@@ -188,6 +188,9 @@ pub enum Subcommand {
     /// The part of `check` that runs inside
     #[command(hide = true)]
     Probe,
+    /// The part of `cp` that runs in an inner sandbox
+    #[command(hide = true)]
+    Copier { umask: u32, working_dir: std::path::PathBuf },
     /// The helper process of --middleware
     #[command(hide = true)]
     Middleware { path: std::path::PathBuf },

@@ -83,6 +83,9 @@ pub fn main() -> u8 {
         Some(Subcommand::Hook(command)) => hook::run(command),
         Some(Subcommand::Setup(args)) => setup::run(args),
         Some(Subcommand::Persist { into, file }) => persist::run(&into, file.as_deref()),
+        Some(Subcommand::Copier { umask, working_dir }) => {
+            crate::transfer::become_copier(&working_dir, umask)
+        }
         Some(Subcommand::Middleware { path }) => crate::adapters::become_middleware(&path),
         Some(Subcommand::Connect { host, port }) => connect::run(&host, port),
         Some(Subcommand::Manual) => {

@@ -212,7 +212,10 @@ pub fn repository_of(tracer: &Tracer, top: &RealPath) -> Option<RealPath> {
 /// has the inode and the time of change of its files, and no command can give those to a file of its own.
 fn separate_repository_of(tracer: &Tracer, top: &RealPath) -> Option<RealPath> {
     let git_dir = git_dir_of(tracer, top);
-    let is_apart = !git_dir.starts_with(top) && !top.starts_with(&git_dir);
+    // A run in a subdirectory could rename its files to where the enclosing checkout's index expects them.
+    let encloses = |above: &Path| git_dir_of(tracer, &RealPath::new(above)) == git_dir;
+    let is_apart =
+        !git_dir.starts_with(top) && !top.starts_with(&git_dir) && !top.ancestors().skip(1).any(encloses);
     (is_apart && ["HEAD", "objects"].iter().all(|part| tracer.file_type(&git_dir.join(part)).is_ok()))
         .then_some(())?;
     let index = git_dir.join("index");
@@ -231,7 +234,7 @@ fn separate_repository_of(tracer: &Tracer, top: &RealPath) -> Option<RealPath> {
 }
 
 /// That of a linked worktree or a submodule.
-fn linked_repository_of(tracer: &Tracer, top: &RealPath) -> Option<RealPath> {
+pub fn linked_repository_of(tracer: &Tracer, top: &RealPath) -> Option<RealPath> {
     let pointer = top.join(".git");
     let git_dir = tracer.trace(top, read_pointer(tracer, &pointer, "gitdir: ")?).real;
     let back =

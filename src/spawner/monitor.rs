@@ -23,6 +23,7 @@ use crate::protocol::messages::{Ending, Event, GRACE, Order, Usage};
 use crate::protocol::outbox::Outbox;
 use crate::sys::terminal::Pty;
 use crate::sys::{poll, process, signal, wake};
+use crate::transfer;
 
 /// How long a client may take to say what it wants.
 const GREETING: Duration = Duration::from_secs(30);
@@ -44,11 +45,12 @@ pub fn main(sandbox: &Confined<'_>, client: Channel, lease: PipeWriter) -> u8 {
             Visit::Command(exec) => run(sandbox, exec, fds.collect(), &mut client),
             Visit::Copy { .. } => {
                 client.channel.send(&Event::Started(Duration::ZERO), &[]).cannot("reach the client")?;
-                crate::transfer::serve(
-                    &client.channel,
-                    &sandbox.launch.plan.working_dir,
-                    sandbox.launch.job.inheritance.umask,
-                )
+                let serve = if sandbox.bounds.brokered.is_some() {
+                    transfer::serve_in_new_program
+                } else {
+                    transfer::serve
+                };
+                serve(&client.channel, &sandbox.launch.plan.working_dir, sandbox.launch.job.inheritance.umask)
             }
         }
     });

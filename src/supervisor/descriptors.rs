@@ -45,3 +45,21 @@ pub(super) fn read_only_input(fd: &OwnedFd, policy: &Policy) -> Option<RealPath>
     let path = RealPath::new(std::fs::read_link(descriptor::path_of(fd)).ok()?);
     (policy.verdict(&path).access() != Some(Access::Write) || policy.holds_back(&path)).then_some(path)
 }
+
+/// Init finds an input by its name, to hand it on through a read-only mount. Without Landlock nothing else
+/// keeps the command from opening it again for writing.
+pub(super) fn check_inputs_have_names(descriptors: &Descriptors) -> Result<()> {
+    for (number, fd) in descriptors {
+        let stat = rustix::fs::fstat(fd).cannot(format_args!("inspect descriptor {number}"))?;
+        let is_input = file_type(fd).is_ok_and(|kind| kind.is_file())
+            && fcntl_getfl(fd).is_ok_and(|flags| flags & OFlags::RWMODE == OFlags::RDONLY);
+        let named =
+            std::fs::read_link(descriptor::path_of(fd)).ok().and_then(|path| rustix::fs::lstat(path).ok());
+        let is_found = named.is_some_and(|named| (named.st_dev, named.st_ino) == (stat.st_dev, stat.st_ino));
+        if is_input && stat.st_nlink > 0 && !is_found {
+            return Err(error!("with an inner sandbox, descriptor {number} cannot be kept read-only: its file is not at its name")
+                .remedy("pass it through a pipe"));
+        }
+    }
+    Ok(())
+}

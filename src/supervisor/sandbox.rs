@@ -57,6 +57,9 @@ impl Sandbox {
             let source = Source::rule("an inner sandbox before Linux 6.12");
             policy.authority.max_depth = Sourced { value: 0, source };
         }
+        if policy.authority.allow_inner_sandbox.value {
+            super::descriptors::check_inputs_have_names(descriptors)?;
+        }
         let mut id_mapped = PathMap::new();
         if parent.is_none() && host.is_root() {
             id_mapped.extend(is_full.then(|| id_map::system_directories(&policy)).into_iter().flatten());

@@ -7,11 +7,14 @@ mod cursor;
 use std::ffi::OsString;
 use std::os::fd::AsFd;
 use std::path::Path;
+use std::process::{Command, Stdio};
 
+use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use serde::{Deserialize, Serialize};
 
 pub use self::cursor::Cursor;
-use crate::error::{Error, Result, reason};
+use crate::error::{Cannot, Error, Result, error, reason};
+use crate::paths::inside::INSIDE_BIN;
 use crate::protocol::channel::Channel;
 use crate::protocol::messages::Ending;
 
@@ -71,4 +74,21 @@ pub fn serve(client: &Channel, working_dir: &Path, umask: u32) -> Result<Ending>
         }
     }
     Ok(Ending::Exited(0))
+}
+
+/// As [`serve`], in a program that is started afresh. The broker of an inner sandbox has to read the paths
+/// of each rename, and cannot look into a process that was only forked from init.
+pub fn serve_in_new_program(client: &Channel, working_dir: &Path, umask: u32) -> Result<Ending> {
+    let mut copier = Command::new(Path::new(INSIDE_BIN).join("sandbox-run"));
+    copier.arg("copier").arg(umask.to_string()).arg(working_dir).env_clear();
+    copier.stdin(client.try_clone()?.0).stdout(Stdio::null()).stderr(Stdio::null());
+    let status = copier.status().cannot("start the copier")?;
+    status.success().then_some(Ending::Exited(0)).ok_or_else(|| error!("the copier ended with {status}"))
+}
+
+/// That program. Its standard input is the client's channel.
+pub fn become_copier(working_dir: &Path, umask: u32) -> Result<u8> {
+    set_dumpable_behavior(DumpableBehavior::NotDumpable).cannot("become untraceable")?;
+    let client = std::io::stdin().as_fd().try_clone_to_owned().cannot("reach the client")?;
+    serve(&Channel(client), working_dir, umask).map(|_| 0)
 }

@@ -42,10 +42,58 @@ fn a_run_cannot_choose_whose_objects_the_next_one_reads() {
 
         s.runner("apply planter .git/objects/info/alternates").run().succeeds();
         s.sh("", &look).run().succeeds();
-        s.sh("", "git clone -q --shared . copy && git -C copy log -1 --format=%s")
+    });
+}
+
+#[test]
+fn objects_that_a_run_could_read_stay_borrowed_but_are_not_granted_again() {
+    each_caller(|s| {
+        s.repository("~/private");
+        s.sh("--grant ~/private", "git clone -q --shared ~/private copy").run().warns_about("alternates");
+        assert_eq!(s.host("git -C copy log --format=%s"), "first\n");
+        s.sh("--cwd copy", "git log").run().fails_with("a run has named it").says("--grant-ro");
+        s.sh("--cwd copy --grant-ro ~/private", "git log --format=%s").run().prints("first").is_quiet();
+    });
+}
+
+#[test]
+fn a_live_run_cannot_swap_in_what_an_earlier_one_prepared() {
+    each_caller(|s| {
+        s.repository(".");
+        s.repository("~/private");
+        let objects = s.path("~/private/.git/objects");
+        s.sh("", &format!("mkdir -p .git/o/info && echo {objects} > .git/o/info/alternates"))
             .run()
-            .prints("first")
-            .is_quiet();
+            .succeeds();
+        let mut live = s.shell("");
+        live.run("mv .git/objects .git/old && mv .git/o .git/objects").succeeds();
+        s.sh("", &format!("ls {objects}")).run().fails_with(ENOENT).says("still live");
+    });
+}
+
+#[test]
+fn a_run_in_a_subdirectory_cannot_pose_as_the_checkout_around_it() {
+    each_caller(|s| {
+        s.write("sub/src/file", "text");
+        s.repository(".");
+        let pose = "mkdir sub && mv src sub && echo 'gitdir: ../.git' > .git";
+        s.sh("--cwd sub", pose).run().warns_about("sub/.git");
+        s.write("sub/.git", "gitdir: ../.git");
+        s.sh("--cwd sub", "cat ../.git/HEAD").run().fails_with(ENOENT);
+        s.sh("", "cat .git/HEAD").run().succeeds();
+    });
+}
+
+#[test]
+fn a_run_cannot_name_a_store_for_lfs_in_an_older_repository() {
+    each_caller(|s| {
+        s.repository(".");
+        s.repository("nested");
+        s.mkdir("~/store/objects");
+        s.sh("", "git -C nested config lfs.storage ~/store").run().warns_about("lfs.storage");
+        s.sh("--cwd nested", "ls ~/store").run().fails_with(ENOENT);
+        s.host("git -C nested config lfs.storage ~/store");
+        s.sh("--cwd nested", "ls ~/store").run().prints("objects");
     });
 }
 

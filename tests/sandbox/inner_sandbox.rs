@@ -180,7 +180,28 @@ fn it_is_a_named_gap_and_brings_those_that_landlock_would_close() {
         let with_directory =
             |flags| format!("$RUNNER {flags} --accept-gap directory-fd --keep-fd 3 -- true 3< .");
         s.bare_sh(&with_directory("")).run().succeeds();
+        let renamed = |flags| format!("touch a; ln -f a b; exec < a; rm a; $RUNNER {flags} -- true");
+        s.bare_sh(&renamed("")).run().succeeds();
+        s.bare_sh(&renamed(FLAG)).run().is_refused(&["cannot be kept read-only"]);
         s.bare_sh(&with_directory(FLAG)).run().is_refused(&["leads to every file"]);
+    });
+}
+
+#[test]
+fn files_can_be_copied_in_and_removed_by_any_name() {
+    each_caller(|s| {
+        s.write("source", "text");
+        let copy = format!(
+            "$0 start -q --name box {FLAG} > /dev/null && $0 cp source box:copy; $0 exec box -- cat copy; $0 stop box; rm copy"
+        );
+        s.bare_sh(&format!("sh -c '{copy}' $RUNNER")).run().prints("text");
+        if s.landlock_abi() >= 6 {
+            s.sh(FLAG, &format!("sh -c '{copy}' sandbox-run")).run().prints("text");
+        }
+        let code = "open D, '.'; $d = fileno D; enter(); \
+            syscall($Config::Config{archname} =~ /^x86_64/ ? 157 : 167, 4, 0); \
+            for ('', \"/dev/fd/$d/\", '/proc/self/cwd/') { open F, '>f'; print call('unlinkat', $d, $_ . 'f', 0) }";
+        perl(s, FLAG, code).prints("done\ndone\ndone");
     });
 }
 
@@ -210,6 +231,10 @@ fn codex_gets_it_unless_its_own_sandbox_is_off() {
         check(&["-s", "workspace-write"], true);
         s.write("~/.codex/careful.config.toml", "sandbox_mode = 'read-only'");
         check(&["--profile", "careful"], true);
+
+        s.write(".codex/config.toml", "sandbox_mode = 'read-only'");
+        let (mounts, said) = agent_mounts(s, "codex", &[]);
+        assert!(!mounts && said.contains("only the project asks for it"), "{said}");
 
         s.profile("dev", "extends = ['dev']\nallow_inner_sandbox = false");
         let (mounts, said) = agent_mounts(s, "codex", &["-s", "read-only"]);

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use libc::seccomp_notif;
 use rustix::fs::{self, AtFlags, Mode, OFlags, ResolveFlags};
 use rustix::io::{Errno, Result};
-use rustix::process::{Pid, chroot, fchdir};
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, chroot, fchdir, pidfd_getfd, pidfd_open};
 
 use crate::observer::memory;
 use crate::sys::notifications::Listener;
@@ -46,7 +46,7 @@ impl<'a> Caller<'a> {
         let start = match start {
             _ if path.starts_with(b"/") => own("root")?,
             libc::AT_FDCWD => own("cwd")?,
-            number => own(&format!("fd/{number}")).map_err(|_| Errno::BADF)?,
+            number => own(&format!("fd/{number}")).or_else(|_| self.copy_of(number))?,
         };
         let path = if path.is_empty() { b"." } else { path };
         // Only its root gives `..` and absolute links their meaning.
@@ -56,6 +56,14 @@ impl<'a> Caller<'a> {
         // In the caller's root, the caller would choose what our next look at /proc finds.
         enter(self.our_root).unwrap_or_else(|_| crate::sys::process::exit(1));
         found
+    }
+
+    /// For an untraceable caller, whose list of descriptors is root's.
+    fn copy_of(&self, number: i32) -> Result<OwnedFd> {
+        // Before Linux 6.9 only a process's first thread has a pidfd.
+        let (pid, of_thread) = (self.pid()?, PidfdFlags::from_bits_retain(libc::PIDFD_THREAD));
+        let thread = pidfd_open(pid, of_thread).or_else(|_| pidfd_open(pid, PidfdFlags::empty()))?;
+        pidfd_getfd(thread, number, PidfdGetfdFlags::empty())
     }
 
     /// The directory that holds the last name of `path`, and that name with any slashes after it.
@@ -76,7 +84,13 @@ fn enter(root: &OwnedFd) -> Result<()> {
 
 /// The descriptor and the rest of a path such as `/proc/self/fd/3/name`.
 fn through_descriptor(path: &[u8]) -> Option<(i32, &[u8])> {
-    let mut parts = path.strip_prefix(b"/proc/self/fd/")?.splitn(2, |&byte| byte == b'/');
+    let after = |start: &str| path.strip_prefix(start.as_bytes());
+    let own = after("/proc/self/").or_else(|| after("/proc/thread-self/"));
+    if let Some(rest) = own.and_then(|own| own.strip_prefix(b"cwd/")).filter(|rest| !rest.starts_with(b"/")) {
+        return Some((libc::AT_FDCWD, rest));
+    }
+    let numbered = own.and_then(|own| own.strip_prefix(b"fd/")).or_else(|| after("/dev/fd/"))?;
+    let mut parts = numbered.splitn(2, |&byte| byte == b'/');
     let number = str::from_utf8(parts.next()?).ok()?.parse::<u32>().ok()?;
     let rest = parts.next().unwrap_or_default();
     (!rest.starts_with(b"/")).then_some((i32::try_from(number).ok()?, rest))

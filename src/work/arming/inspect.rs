@@ -207,7 +207,7 @@ impl<'a> Check<'a, '_> {
         let is_fixed = |step: &RealPath| !step.starts_with("/proc") && !step.starts_with("/dev/fd");
         let is_checked = self.note.is_in_tops(&trace.real) && route.iter().all(is_fixed);
         let is_runs = route.iter().any(|step| self.note.is_checked(step) && self.has_changed(step));
-        if !is_checked && is_runs && git::repository_of(&self.tracer, &directory).is_none() {
+        if !is_checked && is_runs && git::linked_repository_of(&self.tracer, &directory).is_none() {
             let content = self.host.read(path)?;
             self.take(path, content.as_ref(), None, vec![format!("it leads git to {}", trace.real)])?;
             return Ok(None);
@@ -302,6 +302,10 @@ impl<'a> Check<'a, '_> {
         }
         let Some((rest, what)) = disarmed else { return Ok(()) };
         let may_be_hosts = match origin {
+            // These would choose a later run's grants.
+            _ if used == Use::Alternates || what.iter().any(|key| key == "lfs.storage") && is_changed => {
+                false
+            }
             Origin::Unknown => !is_changed || used == Use::Settings && !self.is_gitlink(git_dir, false),
             Origin::Known(_) => path.ends_with("config.worktree") && self.has_host_split_settings(git_dir),
             Origin::Run => false,
@@ -380,10 +384,13 @@ impl<'a> Check<'a, '_> {
                 let is_held = |named: &Path| {
                     self.note.is_in_tops(&self.tracer.trace(&git_dir.join("objects"), named).real)
                 };
-                match git_data::alternates(&now.bytes).all(|named| is_known(named) || is_held(named)) {
-                    true => Ok(None),
-                    false => whole("objects from outside the grants"),
+                let is_new_outside = git_data::alternates(&now.bytes).any(|it| !is_known(it) && !is_held(it));
+                if is_new_outside && !matches!(origin, Origin::Unknown) {
+                    return whole("objects from outside the grants");
                 }
+                // Without the rest, git could not read the repository.
+                let why = || vec!["later runs are not granted the objects that it names".to_owned()];
+                Ok(git_data::marked(&now.bytes).map(|marked| (Some(now.with(marked)), why())))
             }
             Use::Other => whole("a remote"),
             Use::Strategy if is_built_in(now.bytes.trim_ascii_end()) => Ok(None),
