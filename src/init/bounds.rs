@@ -31,7 +31,7 @@ pub struct Bounds {
 }
 
 impl Bounds {
-    pub fn new(plan: &Plan, above: Option<&super::Parent<'_>>) -> Result<Self> {
+    pub(super) fn new(plan: &Plan, above: Option<&super::Parent<'_>>) -> Result<Self> {
         let parent = above.map(|above| above.bounds);
         let mut filters = parent.map(|parent| parent.filters.clone()).unwrap_or_default();
         filters.extend((!filters.contains(&plan.filter)).then(|| plan.filter.clone()));
