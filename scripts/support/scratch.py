@@ -57,12 +57,12 @@ class Scratch:
         (self.top / label).mkdir()
         return str(shutil.copy(runner, self.top / label / "sandbox-run"))
 
-    def compile(self, name: str) -> Path:
+    def compile(self, name: str, linking: str = "-static") -> Path:
         """Builds one of the C programs that lie beside this file, once."""
         program = self.top / name
         if not program.exists():
             source = SCRIPTS / f"support/{name}.c"
-            subprocess.run(["cc", "-O2", "-Wall", "-Wextra", "-static", "-o", program, source], check=True)
+            subprocess.run(["cc", "-O2", "-Wall", "-Wextra", linking, "-o", program, source], check=True)
         return program
 
     def start(

@@ -57,7 +57,9 @@ pub fn plan(policy: &Policy, tracer: &Tracer) -> (Redirection, Vec<Step>) {
 pub fn is_covered(policy: &Policy, path: &RealPath) -> bool {
     let is_ours =
         ["/etc/resolv.conf", "/etc/hosts", "/etc/nsswitch.conf"].iter().any(|file| path.as_os_str() == *file);
-    is_ours && policy.verdict(path).access() == Some(Access::Read)
+    let may_be_covered =
+        policy.authority.network.value == super::Network::Proxy || policy.authority.depth > 0;
+    is_ours && may_be_covered && policy.verdict(path).access() == Some(Access::Read)
 }
 
 /// The text of a file that the command could read anyway, even if we are root.

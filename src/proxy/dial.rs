@@ -185,7 +185,13 @@ impl Proxy {
         target: &Target,
         restrictions: &Restrictions,
     ) -> Result<TcpStream, Failure> {
-        let mut addresses = resolve(target).await?;
+        let recent = self.stand_ins.borrow().recent_addresses(target);
+        let mut addresses = match recent {
+            Some(addresses) => addresses,
+            None => {
+                resolve(target).await.inspect(|found| self.stand_ins.borrow_mut().remember(target, found))?
+            }
+        };
         let lists: Vec<_> = restrictions.lists().collect();
         let check = |address: &SocketAddr| {
             [&*self.rules()]

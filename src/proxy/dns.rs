@@ -3,7 +3,8 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::time::{Duration, Instant};
 
 use simple_dns::rdata::RData;
 use simple_dns::{CLASS, Name, OPCODE, Packet, PacketFlag, QTYPE, Question, RCODE, ResourceRecord, TYPE};
@@ -19,6 +20,8 @@ use crate::policy::resolver::{RESOLVER, STAND_INS};
 const MAX_NAMES: usize = 16_384;
 const MAX_QUERY_BYTES: usize = 1232;
 const TTL_SECONDS: u32 = 60;
+/// A client that has resolved a name once makes many connections to it, and expects to wait for no more lookups.
+const REAL_ADDRESSES_LAST: Duration = Duration::from_secs(2);
 
 /// Which name each stand-in address is for.
 #[derive(Default)]
@@ -26,6 +29,8 @@ pub struct StandIns {
     addresses: HashMap<String, Ipv4Addr>,
     names: HashMap<Ipv4Addr, String>,
     oldest_first: VecDeque<Ipv4Addr>,
+    /// What the names of some stand-ins resolved to outside, and when.
+    real: HashMap<Ipv4Addr, (Instant, Vec<IpAddr>)>,
 }
 
 impl StandIns {
@@ -43,14 +48,31 @@ impl StandIns {
         let is_free = |address: &Ipv4Addr| address > RESOLVER.ip() && !self.names.contains_key(address);
         let address = std::iter::repeat_with(next).find(is_free).expect("the sequence has no end");
         if self.oldest_first.len() == MAX_NAMES
-            && let Some(name) = self.oldest_first.pop_front().and_then(|oldest| self.names.remove(&oldest))
+            && let Some(oldest) = self.oldest_first.pop_front()
         {
-            self.addresses.remove(&name);
+            self.real.remove(&oldest);
+            self.names.remove(&oldest).and_then(|name| self.addresses.remove(&name));
         }
         self.oldest_first.push_back(address);
         self.names.insert(address, name.to_owned());
         self.addresses.insert(name.to_owned(), address);
         address
+    }
+
+    fn of(&self, host: &Host) -> Option<Ipv4Addr> {
+        if let Host::Name(name) = host { self.addresses.get(name).copied() } else { None }
+    }
+
+    /// The real addresses of `target`, if it has a stand-in and has just been resolved.
+    pub fn recent_addresses(&self, target: &Target) -> Option<Vec<SocketAddr>> {
+        let (resolved, addresses) = self.real.get(&self.of(&target.host)?)?;
+        let addresses = addresses.iter().map(|address| (*address, target.port).into());
+        (resolved.elapsed() < REAL_ADDRESSES_LAST).then(|| addresses.collect())
+    }
+
+    pub fn remember(&mut self, target: &Target, addresses: &[SocketAddr]) {
+        let found = (Instant::now(), addresses.iter().map(SocketAddr::ip).collect());
+        self.real.extend(self.of(&target.host).map(|stand_in| (stand_in, found)));
     }
 
     /// `target`, by its name if it is a stand-in.

@@ -66,6 +66,44 @@ fn a_refused_lookup_is_an_event_and_learn_lists_it() {
 }
 
 #[test]
+fn a_stand_in_follows_its_name_and_each_new_address_is_checked() {
+    each_caller_with_greeter(|_, net| {
+        let mut shell = net.shell("--allow-host moving.test");
+        shell.run(&greet("moving.test:2525")).prints("192.0.2.1");
+        assert!(eventually(|| shell.run(&greet("moving.test:2525")).stdout == "reset\n"));
+        shell.top.finish().says("127.0.0.1 is a loopback address");
+    });
+}
+
+#[test]
+fn hosts_that_are_added_to_a_live_run_work_on_any_port() {
+    each_caller_with_greeter(|_, net| {
+        let mut shell = net.shell("--name live -p base --net proxy");
+        let targets = greet("api.test:40001 10.1.2.3:2525 [2001:db8::1]:2525");
+        shell.run(&targets).prints("unknown ENETUNREACH ENETUNREACH");
+        let grant =
+            "grant live --allow-host api.test:40001 --allow-host 10.1.0.0/16 --allow-host 2001:db8::/32";
+        net.runner(grant).run().succeeds();
+        shell.run(&targets).prints("192.0.2.1 10.1.2.3 2001:db8::1");
+        net.runner("grant live --deny-host api.test --deny-host 10.1.2.0/24").run().succeeds();
+        shell.run(&targets).prints("unknown reset 2001:db8::1");
+
+        shell.enter("--name child");
+        let targets = greet("other.test:2525 10.2.0.1:2525");
+        shell.run(&targets).prints("unknown ENETUNREACH");
+        shell.run("sandbox-run ask --allow-host 10.2.0.0/16:2525").exits(2);
+        let waiting = || serde_json::from_str::<Value>(&net.runner("requests --json").run().stdout).unwrap();
+        assert!(eventually(|| waiting().to_string().contains("other.test")));
+        for target in ["other.test", "10.2.0.0/16:2525"] {
+            let request = entry(&waiting(), "target", target).clone();
+            assert_eq!(request["run"], "live/child");
+            net.runner(&format!("approve {}", request["id"].as_str().unwrap())).run().succeeds();
+        }
+        shell.run(&targets).prints("192.0.2.1 10.2.0.1");
+    });
+}
+
+#[test]
 fn addresses_and_ranges_can_be_dialled_and_bound_the_names() {
     each_caller_with_greeter(|_, net| {
         for (flags, targets, expected) in [
