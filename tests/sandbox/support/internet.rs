@@ -54,6 +54,7 @@ impl<'a> Internet<'a> {
         let setup = format!(
             r#"PATH=$PATH:/usr/sbin; ip link set lo up; ip address add 192.0.2.1/32 dev lo
             echo '127.0.0.1 localhost local.test' > /etc/hosts; echo 'nameserver 192.0.2.1' > /etc/resolv.conf
+            sed -i 's/^hosts:.*/hosts: files dns/' /etc/nsswitch.conf
             printf '%s\n' "ada:x:{uid}:{gid}::$HOME:/bin/sh" sshd:x:99:99::/:/bin/false > /etc/passwd
             mkdir -p /run/sshd /etc/ssl/certs ~/../internet; cd ~/../internet
             {PYTHON} -c "$SERVERS"; cp public.pem /etc/ssl/certs/ca-certificates.crt"#
