@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::guards::{self, Entry, Guard, Guards};
 use super::ignored::Ignored;
-use super::places::KEY_STORES;
+use super::places::{AGENT_LOGINS, KEY_STORES};
 use super::trace::Tracer;
 use super::{Access, Grant, Policy, Role, Source, Verdict, placeholders};
 use crate::error::{Result, error};
@@ -63,6 +63,14 @@ impl Addition {
         // The run has no entry for a store that was absent at launch.
         let stores =
             KEY_STORES.iter().map(|store| Entry::exact(Guard::Hide, home.join(store), 0, "a key store"));
+        // As at a launch, an agent's login shows to a grant of its directory, and not to a wider one.
+        let is_unheld = |login: &RealPath| {
+            policy.verdict(login).access().is_none() && !policy.authority.home_copies.contains_key(login)
+        };
+        let logins = AGENT_LOGINS.iter().map(|login| home.join(login));
+        let logins = logins.filter(|login| login.join("..").is_below(&self.path) && is_unheld(login));
+        let stores =
+            stores.chain(logins.map(|login| Entry::exact(Guard::Hide, login, 0, "an agent's login")));
         let named = self.is_named.then(|| Entry::exact(Guard::Unhide, self.path.clone(), 0, NAMED));
         let entries: Vec<_> =
             stores.chain(named).chain(policy.authority.guard_entries.iter().cloned()).collect();

@@ -77,7 +77,7 @@ impl fmt::Display for Refusal {
         write!(f, "{attempt} {} was denied: {}", self.subject(), show(&self.reason))?;
         self.need.iter().try_for_each(|rule| {
             let flag = format!("--allow-host {}", quote(&rule.to_string()));
-            write!(f, "; allow it with: {flag}, or ask from inside: sandbox-run ask {flag} --wait 5m")
+            write!(f, "; from inside, ask with `sandbox-run ask {flag} --wait 5m`; allow it with: {flag}")
         })
     }
 }

@@ -103,6 +103,14 @@ fn a_key_store_is_granted_only_by_name() {
             .never_shows("secret")
             .is_denied();
 
+        s.write("~/.local/share/opencode/auth.json", "secret");
+        s.write("~/.local/share/opencode/log", "plain");
+        let login = team.ask("dev", "--grant ~/.local/share/opencode");
+        team.host(&format!("approve {login}")).is_refused(&["its login", "name it"]);
+        team.ask("dev", "--grant-ro ~/.local/share");
+        team.approve(&s.path("~/.local/share"));
+        team.sh("dev", "cd ~/.local/share/opencode; cat log auth.json").shows("plain").is_denied();
+
         team.host("grant team ~/.config --ro").succeeds();
         for (store, file) in [("~/.ssh", "key"), ("~/.config/gh", "hosts.yml")] {
             team.sh("dev", &format!("ln -sfn {store} docs")).succeeds();
