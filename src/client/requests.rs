@@ -23,13 +23,21 @@ use crate::sys::poll;
 
 /// What waits, oldest first, and the runs that did not say.
 pub fn list(running: &Running) -> (Vec<Request>, Vec<(String, Error)>) {
+    list_of(running, |_| true)
+}
+
+/// The same for those top-level runs that are `wanted`.
+pub fn list_of(running: &Running, wanted: impl Fn(&str) -> bool) -> (Vec<Request>, Vec<(String, Error)>) {
     let (mut requests, mut silent) = (Vec::<Request>::new(), Vec::new());
     let names = if running.is_inside { Ok(vec![String::new()]) } else { running.store.names() };
     // A run in which nobody has asked has no inbox, and a call would start one.
     let has_inbox =
         |top: &String| running.is_inside || running.store.socket(top).with_file_name(HAS_INBOX).exists();
-    for top in
-        names.map_err(|error| silent.push((String::new(), error))).into_iter().flatten().filter(has_inbox)
+    for top in names
+        .map_err(|error| silent.push((String::new(), error)))
+        .into_iter()
+        .flatten()
+        .filter(|top| wanted(top) && has_inbox(top))
     {
         let listed = query(running, &top, &Query::List).and_then(|(_, fds)| {
             blob::unpack::<Vec<_>>(fds.first().ok_or_else(unexpected)?).cannot("read the requests")
@@ -65,7 +73,6 @@ pub fn approve(running: &Running, request: &Request, approval: Approval) -> Resu
     answer(running, top_of(request), &Query::Approve { id: request.id.clone(), approval })
 }
 
-#[allow(dead_code)]
 pub fn refuse(running: &Running, request: &Request, why: Option<String>) -> Result<Answered> {
     answer(running, top_of(request), &Query::Refuse { id: request.id.clone(), why })
 }

@@ -98,6 +98,7 @@ mod syscalls;
 mod terminal;
 mod toolchains;
 mod top;
+mod top_requests;
 mod transparent;
 mod undo;
 mod watch;

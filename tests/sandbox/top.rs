@@ -81,8 +81,7 @@ fn an_agents_text_stays_in_its_row() {
         screen.resize(24, 160);
         let text = screen.until(|text| text.contains("denied │") && text.contains(DRAWN));
         assert!(row(&text, "odd").contains(r"\u{1b}[?1049l\u{1b}[H\r\nforged"), "{text}");
-        let starts =
-            ["sandbox-run top", "NAME", "odd ", "─ Sandbox 1", "command │", "     in │", " denied │", "↑↓"];
+        let starts = ["top: 1", "NAME", "odd ", "─ Sandbox 1", "command │", "     in │", " denied │", "↑↓"];
         let rows: Vec<_> = text.lines().filter(|row| !row.is_empty()).collect();
         assert!(
             rows.len() == starts.len() && rows.iter().zip(starts).all(|(row, it)| row.starts_with(it)),

@@ -1,7 +1,10 @@
-//! `sandbox-run top`: the live tree on a terminal.
+//! `sandbox-run top`: the live tree on a terminal, and the requests that wait.
 
+mod card;
+mod choice;
 mod keys;
 mod line;
+mod requests;
 mod screen;
 mod snapshot;
 mod task;
@@ -14,12 +17,12 @@ use rustix::event::{PollFd, PollFlags};
 
 use self::keys::Key;
 use self::line::{Line, Style};
+use self::requests::Requests;
 use self::screen::{Screen, Size};
 use self::snapshot::Snapshot;
 use self::task::Task;
 use self::tree::Tree;
 use super::print_json;
-use crate::client::Running;
 use crate::error::{Cannot, Result};
 use crate::policy::places::Places;
 use crate::sys::poll;
@@ -37,24 +40,28 @@ pub fn run(json: bool) -> Result<u8> {
     }
     let places = Places::find();
     // Once, and here: what a killed run has left must stay on the user's screen.
-    Running::without_search(&places)?.store.sweep_and_report();
+    super::requests::running(&places)?.store.sweep_and_report();
     if json {
-        return print_json(&Snapshot::take(&places)?);
+        return print_json(&Snapshot::take(&places)?.json());
     }
     signal::block_only(HEEDED);
     let signals = signal::Queue::new(HEEDED).cannot("receive signals")?;
     let mut top = Top::new(&places);
-    loop {
-        match top.show(Screen::enter()?, &signals)? {
-            Leave::Quit => return Ok(0),
-            Leave::Signalled(number) => return Ok(super::run::die_by(number)),
-            Leave::Suspend => {
+    let left = loop {
+        match Screen::enter().and_then(|screen| top.show(screen, &signals)) {
+            Ok(Leave::Suspend) => {
                 let _ = signal::send(0, libc::SIGTSTP);
                 signal::block_only(HEEDED.without(&[libc::SIGTSTP]));
                 signal::block_only(HEEDED);
             }
+            left => break left,
         }
-    }
+    };
+    // The terminal is restored, so any signal may end us. Until then, a last answer is seen through.
+    signal::block_only(Set::default());
+    let answered = top.requests.finish_answer().transpose();
+    answered?.into_iter().for_each(|outcome| tracing::info!("{outcome}"));
+    Ok(if let Leave::Signalled(number) = left? { super::run::die_by(number) } else { 0 })
 }
 
 /// Why the terminal is given back.
@@ -67,6 +74,7 @@ enum Leave {
 struct Top<'a> {
     places: &'a Places,
     tree: Tree,
+    requests: Requests,
     /// Those of the last refresh.
     warnings: Vec<String>,
     refresh: Option<Task<Snapshot>>,
@@ -78,6 +86,7 @@ impl<'a> Top<'a> {
         Self {
             places,
             tree: Tree::default(),
+            requests: Requests::default(),
             warnings: Vec::new(),
             refresh: None,
             next_refresh: Instant::now(),
@@ -86,20 +95,27 @@ impl<'a> Top<'a> {
 
     fn show(&mut self, mut screen: Screen, signals: &signal::Queue) -> Result<Leave> {
         let stdin = io::stdin();
+        self.requests.choice.disturb();
         loop {
             self.refresh();
+            let now = Instant::now();
+            if poll::ready(&stdin, PollFlags::IN, Some(now)).is_empty() {
+                self.requests.choice.rest(now);
+            }
             let lines = self.lines(screen.size);
             let drawn = screen.draw(&lines);
 
             let mut fds = vec![PollFd::new(&stdin, PollFlags::IN), PollFd::new(signals, PollFlags::IN)];
             fds.extend(self.refresh.iter().map(|task| PollFd::new(task, PollFlags::IN)));
+            fds.extend(self.requests.answer.iter().map(|task| PollFd::new(task, PollFlags::IN)));
             let tick = if self.refresh.is_some() { Instant::now() + INTERVAL } else { self.next_refresh };
+            let tick = self.requests.choice.drawn(Instant::now()).map_or(tick, |read| read.min(tick));
             poll::wait(&mut fds, Some(if drawn.is_ok() { tick } else { Instant::now() }));
             let has_input = !fds[0].revents().is_empty();
 
             while let Some(received) = signals.take() {
                 match received.signal {
-                    libc::SIGWINCH | libc::SIGCONT => screen.reset()?,
+                    libc::SIGWINCH | libc::SIGCONT => self.redraw(&mut screen)?,
                     libc::SIGTSTP => return Ok(Leave::Suspend),
                     number => return Ok(Leave::Signalled(number)),
                 }
@@ -116,16 +132,30 @@ impl<'a> Top<'a> {
                 match key {
                     Key::Quit => return Ok(Leave::Quit),
                     Key::Suspend => return Ok(Leave::Suspend),
-                    Key::Redraw => screen.reset()?,
-                    key => self.tree.press(key),
+                    Key::Redraw => self.redraw(&mut screen)?,
+                    key => {
+                        self.tree.press(key);
+                        self.requests.press(key, self.places);
+                    }
                 }
             }
         }
     }
 
+    /// What the person has seen until now may not have been all of the request.
+    fn redraw(&mut self, screen: &mut Screen) -> Result<()> {
+        self.requests.choice.disturb();
+        screen.reset()
+    }
+
     /// Takes the snapshot that is ready, or starts the one that is due. A failure may pass, so it is only
     /// shown.
     fn refresh(&mut self) {
+        if self.requests.answer.as_ref().is_some_and(Task::is_done) {
+            self.requests.finish_answer();
+            // One that is under way may still list the request.
+            (self.refresh, self.next_refresh) = (None, Instant::now());
+        }
         let outcome = match self.refresh.take_if(|task| task.is_done()) {
             Some(task) => task.finish().0,
             None if self.refresh.is_some() || Instant::now() < self.next_refresh => return,
@@ -136,7 +166,8 @@ impl<'a> Top<'a> {
         };
         self.next_refresh = Instant::now() + INTERVAL;
         match outcome {
-            Ok(Snapshot { sandboxes, warnings }) => {
+            Ok(Snapshot { sandboxes, requests, warnings }) => {
+                self.requests.update(requests);
                 self.tree.update(sandboxes);
                 self.warnings = warnings;
             }
@@ -144,11 +175,17 @@ impl<'a> Top<'a> {
         }
     }
 
+    /// The chosen request has the first claim on the rows, and the tree gets what is left.
     fn lines(&mut self, Size { columns, rows }: Size) -> Vec<Line> {
-        let mut lines = vec![Line::new(Style::Bold, &format!("sandbox-run top: {}", self.tree.summary()))];
-        lines.extend(self.warnings.iter().take(2).map(|warning| Line::plain(&warning.replace('\n', ";"))));
-        lines.extend(self.tree.lines(columns, rows.saturating_sub(lines.len() + 1)));
-        lines.push(Line::new(Style::Selected, "↑↓ sandboxes  q quit"));
+        let requests = self.requests.lines(columns, rows - 1);
+        let room = rows - 1 - requests.len();
+        let title = format!("top: {}, {}", self.tree.summary(), self.requests.summary());
+        let mut lines = vec![Line::new(Style::Bold, &title)];
+        lines.extend(self.warnings.iter().take(2).map(|warning| Line::plain(&warning.replace("\n ", ";"))));
+        lines.truncate(room);
+        lines.extend(self.tree.lines(columns, room - lines.len()));
+        lines.extend(requests);
+        lines.push(Line::new(Style::Selected, &format!("{}  q quit", self.requests.help())));
         lines
     }
 }

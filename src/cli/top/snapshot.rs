@@ -3,9 +3,11 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
 use crate::cli::ps;
 use crate::client::Running;
+use crate::client::requests::{self, Request};
 use crate::error::Result;
 use crate::policy::places::Places;
 use crate::store::denials::Recent;
@@ -13,17 +15,17 @@ use crate::store::denials::Recent;
 /// A run that does not answer delays every refresh by this much.
 const PATIENCE: Duration = Duration::from_secs(3);
 
-/// A public interface, as `top --json`. Add fields; never rename one.
 #[derive(Serialize, Deserialize)]
 pub struct Snapshot {
     pub sandboxes: Vec<Sandbox>,
+    /// Oldest first.
+    pub requests: Vec<Request>,
     /// What is missing from the rest, and why.
     pub warnings: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct Sandbox {
-    #[serde(flatten)]
     pub row: ps::Row,
     /// The latest first.
     pub denials: Vec<Recent>,
@@ -38,7 +40,24 @@ impl Snapshot {
             let denials = (!found.is_waiting).then(|| running.store.recent_denials(&found.description.route));
             Sandbox { row, denials: denials.unwrap_or_default() }
         });
-        let warnings = running.silent.iter().map(|(name, why)| format!("run {name} does not answer: {why}"));
-        Ok(Self { sandboxes: sandboxes.collect(), warnings: warnings.collect() })
+        let (requests, unlisted) =
+            requests::list_of(&running, |top| running.silent.iter().all(|(it, _)| it != top));
+        let silent = running.silent.iter().chain(&unlisted);
+        let warnings = silent.map(|(name, why)| format!("run {name} does not answer: {why}")).collect();
+        Ok(Self { sandboxes: sandboxes.collect(), requests, warnings })
+    }
+
+    /// A public interface. Add fields; never rename one.
+    pub fn json(&self) -> Value {
+        let sandbox = |Sandbox { row, denials }: &Sandbox| {
+            let mut fields = json!(row);
+            fields["denials"] = json!(denials);
+            fields
+        };
+        json!({
+            "sandboxes": self.sandboxes.iter().map(sandbox).collect::<Value>(),
+            "requests": self.requests.iter().map(Request::json).collect::<Value>(),
+            "warnings": self.warnings,
+        })
     }
 }

@@ -12,7 +12,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::error::{Cannot, Result, error};
-use crate::protocol::blob;
+use crate::protocol::{blob, channel};
 use crate::supervisor::helper::Helper;
 use crate::sys::poll;
 
@@ -31,7 +31,7 @@ impl<T: Serialize + DeserializeOwned> Task<T> {
             let ((output, mut writer), messages) = (io::pipe()?, File::from(blob::empty()?));
             let child = Helper::fork(&[0, 1, 2, writer.as_raw_fd(), messages.as_raw_fd()], || {
                 rustix::stdio::dup2_stderr(&messages).ok()?;
-                writer.write_all(&serde_json::to_vec(&work()).ok()?).ok()
+                writer.write_all(&channel::encode(&work()).ok()?).ok()
             })?;
             Ok(Self { _child: child, output, messages, result: PhantomData })
         };
@@ -47,8 +47,7 @@ impl<T: Serialize + DeserializeOwned> Task<T> {
         let (mut output, mut messages) = (Vec::new(), Vec::new());
         let _ = self.output.read_to_end(&mut output);
         let _ = self.messages.rewind().and_then(|()| self.messages.read_to_end(&mut messages));
-        let result =
-            serde_json::from_slice(&output).unwrap_or_else(|_| Err(error!("a process of ours died")));
+        let result = channel::decode(&output).unwrap_or_else(|_| Err(error!("a process of ours died")));
         let messages = String::from_utf8_lossy(&messages);
         (result, messages.lines().map(|line| line.trim_start_matches("sandbox-run: ").to_owned()).collect())
     }

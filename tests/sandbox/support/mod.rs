@@ -23,6 +23,7 @@ pub use internet::{COMPANY_CA, Internet, each_caller_online};
 pub use outcome::Outcome;
 pub use running::{Run, is_alive};
 pub use scratch::Scratch;
+pub use screen::Screen;
 pub use shell::Shell;
 pub use skips::skip;
 use skips::{is_ci, or_skip};

@@ -95,6 +95,14 @@ impl Terminal {
         output
     }
 
+    /// Whether the program has read all that was typed.
+    pub fn has_no_unread_keys(&self) -> bool {
+        let follower = ioctl_tiocgptpeer(&self.leader, OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC).unwrap();
+        // Unlike FIONREAD, this waits for the keys that the kernel has yet to hand to the line discipline.
+        let mut fds = [rustix::event::PollFd::new(&follower, rustix::event::PollFlags::IN)];
+        rustix::event::poll(&mut fds, Some(&Default::default())) == Ok(0)
+    }
+
     pub fn resize(&self, rows: u16, columns: u16) {
         let size = Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 };
         tcsetwinsize(&self.leader, size).unwrap();
