@@ -11,4 +11,4 @@ mod running;
 mod streams;
 pub mod usage;
 
-pub use self::running::{Found, Running};
+pub use self::running::{Found, Running, live_policy};

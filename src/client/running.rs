@@ -8,6 +8,7 @@ use std::time::{Duration, Instant, SystemTime};
 use crate::error::{Cannot, Kind, Result, error};
 use crate::paths::inside::INSIDE_SOCKET;
 use crate::policy::places::Places;
+use crate::policy::{Held, Policy};
 use crate::protocol::blob;
 use crate::protocol::call::{Call, Description, Reply, Route};
 use crate::protocol::dial::{Connection, other_version};
@@ -51,6 +52,14 @@ impl Found {
 /// Where the calls for the run `top` and its sub-agents go. Inside a sandbox that is our own init.
 pub(super) fn socket_of(store: &Store, is_inside: bool, top: &str) -> PathBuf {
     if is_inside { INSIDE_SOCKET.into() } else { store.socket(top) }
+}
+
+/// The policy that the sandbox `name` of our own starting has now. None if it does not answer.
+pub fn live_policy(store: &Store, is_inside: bool, name: &str) -> Option<Policy> {
+    let route = is_inside.then(|| name.to_owned()).into_iter().collect();
+    let init = Connection::open(&socket_of(store, is_inside, name), &Call::PolicyOf(route), &[]).ok()?;
+    let (Reply::Policy, fds) = init.next(Some(Instant::now() + PATIENCE)).ok()?? else { return None };
+    blob::unpack::<Held>(fds.first()?).ok().map(|held| held.policy)
 }
 
 impl Running {

@@ -257,3 +257,55 @@ fn another_hook_that_rewrites_a_command_does_not_take_it_out_of_the_sandbox() {
         outcome.succeeds().shows("another hook").shows("hello");
     });
 }
+
+/// Read, Write and Edit are not among the allowed tools, so Claude Code would turn them down outside the project.
+fn assert_approval_holds(launcher: &str) {
+    with_real_agents(|s, dir| {
+        set_up(s);
+        s.write("~/projects/next/facts", "the-facts");
+        let path = |name| s.path(&format!("~/projects/next/{name}"));
+        let read = tool("Read", json!({"file_path": path("facts")}));
+        let asker = vec![
+            read.clone(),
+            bash("sleep 1000 > /dev/null & echo $! > /tmp/.pid; sandbox-run ask --grant ../next --wait 100s"),
+            read.clone(),
+            write(path("tool")),
+            tool("Edit", json!({"file_path": path("facts"), "old_string": "the-", "new_string": "new-"})),
+            bash("kill $(cat /tmp/.pid) && touch ../next/shell"),
+        ];
+        let sibling = vec![read, write(path("sibling")), bash("cp ../next/facts seen")];
+        let calls = json!([delegate("general-purpose", asker, ""), delegate("architect", sibling, "")]);
+        let line = format!(
+            "{} --print Delegate --permission-mode acceptEdits --allowedTools Agent,Bash",
+            launcher.trim()
+        );
+        std::thread::scope(|scope| {
+            let session = scope.spawn(|| beside_model(s, dir, &line, &calls).run());
+            assert!(eventually(|| session.is_finished() || s.json("requests --json") != json!([])));
+            if !session.is_finished() {
+                crate::claude_asking::approve_the_request(s, "");
+            }
+            let outcome = session.join().unwrap();
+            outcome
+                .succeeds()
+                .shows(&format!("sandbox-run ask --grant-ro {}", path("facts")))
+                .shows("tthe-facts");
+            outcome.never_shows("tnew-facts").never_shows("restarts").never_shows("private directories");
+        });
+        assert_eq!(s.host("cd ../next; ls; cat facts"), "facts\nshell\ntool\nnew-facts");
+        assert!(!s.exists("seen"));
+        s.host("grep -rh hook_additional_context ~/.claude/projects | grep 'sandbox-run ask --grant PATH'");
+    });
+}
+
+#[test]
+#[ignore = "scripts/test-programs runs it"]
+fn an_approval_holds_for_the_askers_tools_with_claude_code_outside() {
+    assert_approval_holds("claude");
+}
+
+#[test]
+#[ignore = "scripts/test-programs runs it"]
+fn an_approval_holds_for_the_askers_tools_with_claude_code_inside_a_sandbox() {
+    assert_approval_holds(fenced_block(MANUAL, "-- claude"));
+}

@@ -24,6 +24,7 @@ mod asking_programs;
 mod ceiling;
 mod check;
 mod check_within;
+mod claude_asking;
 mod claude_delegation;
 mod claude_events;
 mod claude_hook;

@@ -20,6 +20,11 @@ fn list(items: impl Iterator<Item = impl ToString>) -> Option<String> {
     (!items.is_empty()).then(|| items.join(", "))
 }
 
+/// The command that asks for `what`. Its wait ends within the two minutes that Claude Code gives a command.
+pub fn ask(what: &str) -> String {
+    format!("`sandbox-run ask {what} --why 'what for' --wait 100s`")
+}
+
 /// None if it has been told just this before.
 pub fn if_new(hook: &Hook, agent: &mut Agent, policy: &Policy) -> Option<String> {
     let text = of(policy, hook.args.persist.is_some());
@@ -52,7 +57,7 @@ fn of(policy: &Policy, is_persisted: bool) -> String {
     };
     let filter = policy.authority.egress.all_filters();
     let lines = [
-        Some("You work in a sandbox. A denial is final: do not look for a way around it.".to_owned()),
+        Some("You work in a sandbox. Do not look for a way around a denial.".to_owned()),
         Some(format!(
             "You can write: {}.",
             granted(Access::Write).unwrap_or("nothing of the host's".to_owned())
@@ -69,6 +74,17 @@ fn of(policy: &Policy, is_persisted: bool) -> String {
             .map(|rules| format!("These hosts take only these requests: {rules}.")),
         list(filter.push.iter().map(|glob| &glob.value))
             .map(|refs| format!("You can push only to {refs}, and delete no ref.")),
+        Some(format!(
+            "If the task needs more, ask with Bash: {}. Use --grant-ro if reading will do{}. A person answers \
+             elsewhere. Status 0: granted, and it holds at once for all your tools. Status 1: refused, which is \
+             final. Status 2: no answer yet; ask again to wait on, or go on without it and say what you asked for.",
+            ask("--grant PATH"),
+            if policy.authority.network.value == Network::Proxy {
+                ", and --allow-host HOST for a host"
+            } else {
+                ""
+            }
+        )),
         Some(format!(
             "If you cannot write a file: {INLINE}{}",
             if is_persisted { " It is saved for you." } else { "" }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use super::settle::{self, Settled};
 use super::state::{Agent, Claude};
 use super::view::View;
-use super::{lasting, outputs, private_writes, shell, staging};
+use super::{approved, lasting, outputs, private_writes, shell, staging};
 use crate::cli::{exec, run};
 use crate::client::exec::Command;
 use crate::error::{Result, error};
@@ -42,7 +42,12 @@ pub fn run(
     exec::complain(&ending, &program, &sandbox.name, timeout);
     stderr::flush();
     // The command has run, so its status stands whatever comes of these.
-    let told = lasting::relay_messages(claude, agent).and(private_writes::tell(agent, &view, &text));
+    let tell = || {
+        // The mount point of what was approved meanwhile is in the private home, and is no work.
+        let policy = approved::added_to(places, claude, agent, &settled.policy)?;
+        private_writes::tell(agent, &View::new(&claude.store, &view.name, &policy), &text)
+    };
+    let told = lasting::relay_messages(claude, agent).and(tell());
     told.unwrap_or_else(|error| tracing::warn!("{error}"));
     Ok(run::end_as(&Exit::of(Ok(&ending))))
 }

@@ -10,6 +10,7 @@ use super::{Answer, Hook, tools};
 use crate::adapters::claude::{has_our_hook, user_directory};
 use crate::error::Result;
 use crate::paths::RealPath;
+use crate::policy::Policy;
 use crate::text::show;
 
 pub const JUDGED: [&str; 7] =
@@ -17,11 +18,13 @@ pub const JUDGED: [&str; 7] =
 
 const MAX_SKILL_BYTES: u64 = 4 << 20;
 
+/// `policy` is that of `settled`, with what has been approved.
 pub fn judge(
     hook: &Hook,
     claude: &Claude,
     agent: &mut Agent,
     settled: &Settled,
+    policy: &Policy,
     tool: &str,
 ) -> Result<Answer> {
     let objection = match (tool, hook.text("isolation")?) {
@@ -29,9 +32,7 @@ pub fn judge(
         ("SendMessage", _) => to_message(hook, claude, agent, settled)?,
         ("Skill", _) => to_skill(hook, settled)?,
         // Claude Code makes the worktree itself.
-        (_, Some("worktree")) => {
-            tools::objection_to_writing(&settled.policy, &settled.policy.authority.working_dir.value)
-        }
+        (_, Some("worktree")) => tools::objection_to_writing(policy, &policy.authority.working_dir.value),
         (_, Some("remote")) => Some("A remote agent would run outside your sandbox.".to_owned()),
         _ => None,
     };

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use super::settle::{self, Urgency};
 use super::state::{Agent, Claude};
 use super::{
-    Answer, Hook, bash, briefing, claims, delegation, directories, lasting, outputs, tools, transcript,
+    Answer, Hook, approved, bash, briefing, claims, delegation, directories, lasting, outputs, tools,
+    transcript,
 };
 use crate::error::{Result, error};
 use crate::paths::RealPath;
@@ -68,14 +69,17 @@ fn use_tool(hook: &Hook, claude: &Claude, agent: &mut Agent) -> Result<Answer> {
         return Ok(Answer::default());
     }
     let settled = settle::policy(hook, claude, agent, Urgency::CanWait)?;
+    let policy = approved::added_to(&hook.places, claude, agent, &settled.policy)?;
     let mut answer = match tool {
-        _ if is_shell => bash::route(hook, claude, agent, &settled.policy)?,
-        _ if delegation::JUDGED.contains(&tool) => delegation::judge(hook, claude, agent, &settled, tool)?,
-        _ => tools::judge(hook, claude, agent, &settled.policy, tool)?,
+        _ if is_shell => bash::route(hook, claude, agent, &policy)?,
+        _ if delegation::JUDGED.contains(&tool) => {
+            delegation::judge(hook, claude, agent, &settled, &policy, tool)?
+        }
+        _ => tools::judge(hook, claude, agent, &policy, tool)?,
     };
     // Its policy has changed, or could not be told at its start.
     if agent.record.has_started {
-        answer.for_agent.extend(briefing::if_new(hook, agent, &settled.policy));
+        answer.for_agent.extend(briefing::if_new(hook, agent, &policy));
     }
     Ok(answer)
 }

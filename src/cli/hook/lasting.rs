@@ -29,7 +29,7 @@ use crate::policy::{Access, Authority, Policy, Role, Source};
 use crate::supervisor::parent;
 use crate::sys;
 
-const RUNNING: &str = "running";
+pub const RUNNING: &str = "running";
 
 /// An interrupted sub-agent may never report its stop. A later command starts the sandbox again.
 const MAX_IDLE: Timeout = Timeout(Duration::from_secs(3600));

@@ -4,6 +4,7 @@
 //! policy, judges its file tools, and marks or wraps its shell commands. What Claude Code then runs for
 //! such a command (`shell`, `command`) starts the sandbox if need be, and enters it.
 
+mod approved;
 mod bash;
 mod bash_rules;
 mod briefing;
@@ -101,6 +102,7 @@ struct Input {
     /// Present only when a sub-agent calls the tool.
     agent_id: Option<String>,
     agent_type: Option<String>,
+    permission_mode: Option<String>,
     tool_name: Option<String>,
     tool_use_id: Option<String>,
     #[serde(default)]

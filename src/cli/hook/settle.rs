@@ -57,7 +57,8 @@ impl Settled {
 }
 
 pub fn policy(hook: &Hook, claude: &Claude, agent: &mut Agent, urgency: Urgency) -> Result<Settled> {
-    let parent = parent::find(&hook.places)?.map(|held| held.policy);
+    // Without what was approved for one sub-agent, which is nothing to the others.
+    let parent = parent::find(&hook.places)?.map(|held| held.policy.inheritable().into_owned());
     let directories = directories::of(hook, claude, agent, parent.as_ref(), urgency)?;
     let ancestors = ancestors(hook, claude, agent, urgency)?;
     let mut profiles = Vec::new();

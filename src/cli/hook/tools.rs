@@ -4,16 +4,16 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use super::briefing::INLINE;
+use super::briefing::{INLINE, ask};
 use super::state::{Agent, Claude};
 use super::view::View;
-use super::{Answer, Hook, outputs, private_writes, staging};
+use super::{Answer, Hook, approved, outputs, private_writes, staging};
 use crate::error::{Result, error};
 use crate::paths::{RealPath, Tree};
 use crate::policy::filter::Request;
 use crate::policy::host::{Host, Target};
 use crate::policy::{Access, Network, Policy, Role, Verdict};
-use crate::text::show;
+use crate::text::{quote, show};
 use crate::work::Record;
 
 pub const JUDGED: [&str; 12] = [
@@ -98,7 +98,9 @@ impl Call<'_> {
                 return Ok(Answer::default());
             }
             if policy.verdict(&trace.real).access().is_some() {
-                return Ok(self.objection(&trace.real, how).map_or_else(Answer::default, Answer::deny));
+                let passed =
+                    || if trace.links.is_empty() { self.pass(&trace.real, how) } else { Answer::default() };
+                return Ok(self.objection(&trace.real, how).map_or_else(passed, Answer::deny));
             }
         }
         let named =
@@ -125,6 +127,18 @@ impl Call<'_> {
                 Some(objection) => Ok(Answer::deny(objection)),
                 None => Ok(self.hook.replace(field, text_of(&inside)?)),
             },
+        }
+    }
+
+    /// Claude Code knows nothing of an approval, and would ask again, on the agent's terminal. So an approved
+    /// path passes where one in its own directories would.
+    fn pass(&self, path: &RealPath, how: Use) -> Answer {
+        let is_unasked =
+            how != Use::Write || self.hook.input.permission_mode.as_deref() == Some("acceptEdits");
+        let allow = || ("allow", "The sub-agent's sandbox has been granted it.".to_owned());
+        Answer {
+            decision: (is_unasked && approved::covers(self.view.policy, path)).then(allow),
+            ..Answer::default()
         }
     }
 
@@ -177,6 +191,14 @@ fn why(verdict: Verdict<'_>) -> String {
     }
 }
 
+/// How to ask for `path`, unless a guard stands in the way, which no approval lifts.
+fn how_to_ask(verdict: Verdict<'_>, flag: &str, path: &Path) -> String {
+    match verdict {
+        Verdict::Hidden(..) | Verdict::Protected(..) => String::new(),
+        _ => format!(" If the task needs it, ask with Bash: {}.", ask(&format!("{flag} {}", quote(path)))),
+    }
+}
+
 fn to_reading(policy: &Policy, path: &RealPath) -> Option<String> {
     // Claude Code may be root's. In the sandbox, root reads system files as any other user does.
     let is_private = |top: &RealPath| {
@@ -188,7 +210,9 @@ fn to_reading(policy: &Policy, path: &RealPath) -> Option<String> {
         Verdict::Granted(top, grant) if grant.role == Role::System && is_private(top) => {
             Some(format!("You cannot read {path}: only root may."))
         }
-        verdict => verdict.access().is_none().then(|| format!("You cannot read {path}: {}.", why(verdict))),
+        verdict => verdict.access().is_none().then(|| {
+            format!("You cannot read {path}: {}.{}", why(verdict), how_to_ask(verdict, "--grant-ro", path))
+        }),
     }
 }
 
@@ -202,7 +226,12 @@ pub fn objection_to_writing(policy: &Policy, path: &RealPath) -> Option<String> 
             "it can make the host run code".to_owned()
         }
         Some(Access::Write) => return None,
-        _ => why(verdict),
+        _ => {
+            // Making or replacing a file takes its directory.
+            let directory = path.parent().filter(|_| !path.is_dir()).unwrap_or(path);
+            let asking = how_to_ask(verdict, "--grant", directory);
+            return Some(format!("You cannot write {path}: {}. {INLINE}{asking}", why(verdict)));
+        }
     };
     Some(format!("You cannot write {path}: {why}. {INLINE}"))
 }
@@ -239,7 +268,11 @@ fn to_fetching(policy: &Policy, url: &str) -> Option<String> {
                 has_query: uri.query().is_some(),
                 content_type: "",
             };
-            let admitted = egress.admit(&target).map_err(|refusal| refusal.reason);
+            let asking = |rule| {
+                format!(". If the task needs it, ask with Bash: {}", ask(&format!("--allow-host {rule}")))
+            };
+            let admitted =
+                egress.admit(&target).map_err(|it| it.reason + &it.need.map(asking).unwrap_or_default());
             admitted.and_then(|()| egress.admit_request(&target, &request)).err()?
         }
     };
