@@ -4,6 +4,7 @@
 import { registerSandboxBackend } from "openclaw/plugin-sdk/sandbox";
 
 import { backend, ID } from "./backend.js";
+import { briefSubagents } from "./briefing.js";
 import { Runner } from "./runner.js";
 import { Sandboxes } from "./sandboxes.js";
 
@@ -20,6 +21,7 @@ export default {
     const sandboxes = (shared[SHARED] ??= new Sandboxes());
     // OpenClaw fires this hook in a second copy of the plugin, which it loads in another mode.
     api.on("subagent_ended", ({ targetSessionKey, runId }) => sandboxes.end(targetSessionKey, runId));
+    briefSubagents(api, sandboxes);
     if (api.registrationMode !== "full") {
       return;
     }

@@ -78,6 +78,10 @@ declare module "openclaw/plugin-sdk/sandbox" {
     pluginConfig?: { command?: string; args?: string[] };
     logger: Logger;
     on(hook: "subagent_ended", handler: (event: { targetSessionKey: string; runId?: string }) => Promise<void>): void;
+    on(
+      hook: "before_prompt_build",
+      handler: (event: unknown, context: { sessionKey?: string }) => { appendSystemContext: string } | undefined,
+    ): void;
     on(hook: "gateway_stop", handler: (event: { reason?: string }) => Promise<void>): void;
     runtime: { events: { onAgentEvent(listener: (event: AgentEvent) => void): () => void } };
     lifecycle: {

@@ -29,6 +29,11 @@ export class Sandboxes {
     return sandbox;
   }
 
+  /** @param {string} subagent */
+  serves(subagent) {
+    return this.#of(subagent).length > 0;
+  }
+
   /** @param {AgentEvent} event */
   observe({ stream, sessionKey, runId, data }) {
     if (stream !== "lifecycle" || !sessionKey) {

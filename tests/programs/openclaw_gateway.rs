@@ -158,6 +158,7 @@ fn spawned_sub_agents_are_confined_equipped_and_counted() {
         let stages: [(_, fn(&Gateway)); _] = [
             ("listing", only_what_is_listed_is_there),
             ("file tools", the_file_tools_and_the_shell_see_the_same),
+            ("asking", a_sub_agent_asks_and_carries_on),
             ("failure", a_sandbox_that_cannot_start_blocks_the_call),
             ("nesting", a_waiting_parent_gives_its_slot_to_its_child),
             ("slots", the_ninth_waits),
@@ -241,6 +242,21 @@ fn the_file_tools_and_the_shell_see_the_same(gateway: &Gateway) {
     assert_eq!(gateway.s.host(&format!("cd {WORKSPACE}; test ! -e first && cat new/file")), "text\n");
     gateway
         .until("word of the rescued file", || gateway.s.read("~/gateway.log").contains("the run left work"));
+}
+
+fn a_sub_agent_asks_and_carries_on(gateway: &Gateway) {
+    let s = gateway.s;
+    s.write("~/data/facts", "the facts");
+    let ask = "sandbox-run ask --grant PATH --why 'what for' --wait 5m";
+    let (facts, copy) = (read("~/data/facts"), write("~/data/copy", "copied"));
+    let calls = [facts.clone(), exec(&ask.replace("PATH", "~/data")), facts, copy, exec("cat ~/data/copy")];
+    gateway.ask("main", "startasking", &[gateway.spawn("asking", &calls)]);
+    gateway.until("request", || s.json("requests --json") != json!([]));
+    crate::claude_asking::approve_the_request(s, "");
+    assert_hold(&gateway.results("asking"), &["not found", "granted", "the facts", "wrote", "copied"]);
+    assert_eq!(s.read("~/data/copy"), "copied");
+    assert!(s.read("~/model/asking.prompt").contains(ask));
+    assert!(!s.read("~/model/startasking.prompt").contains("Asking for more"));
 }
 
 fn a_sandbox_that_cannot_start_blocks_the_call(gateway: &Gateway) {

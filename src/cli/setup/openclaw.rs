@@ -31,6 +31,7 @@ macro_rules! embed {
 }
 const PLUGIN: &[(&str, &str)] = embed!(
     "backend.js",
+    "briefing.js",
     "files.js",
     "index.js",
     "openclaw.plugin.json",
@@ -96,6 +97,10 @@ fn edits(config: &Value, directory: &Path) -> Result<Vec<Edit>> {
             value: ID.into(),
             is_ours: |item| item == ID,
         });
+    }
+    // Without this OpenClaw lets no plugin add to a prompt, and sub-agents are not told how to ask.
+    if config["plugins"]["entries"][ID]["hooks"]["allowConversationAccess"] != false {
+        edits.push(set(&["plugins", "entries", ID, "hooks", "allowConversationAccess"], true.into()));
     }
     let sandbox = &config["agents"]["defaults"]["sandbox"];
     let was_off = sandbox["mode"].is_null() || sandbox["mode"] == "off";
