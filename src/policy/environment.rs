@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::egress::{CERTIFICATE_VARIABLES, PROXY};
-use super::places::{LANDLOCK_BIN, LANDLOCK_RUN, LANDLOCK_SCRATCH};
+use super::places::{LANDLOCK_BIN, LANDLOCK_GIT_CONFIG, LANDLOCK_RUN, LANDLOCK_SCRATCH};
 use super::{Isolation, Network, Policy, Source, Sourced, Verdict, glob};
 use crate::paths::RealPath;
 use crate::paths::inside::{INSIDE_BIN, INSIDE_CERTIFICATES};
@@ -140,7 +140,9 @@ pub fn locate(policy: &Policy, run_dir: &RealPath, path: &Path) -> PathBuf {
         (Isolation::Landlock, Ok(rest)) if matches!(policy.verdict(path), Verdict::Private(_)) => {
             run_dir.join("home").join(rest).to_path_buf()
         }
-        (Isolation::Landlock, _) if path == INSIDE_GIT_CONFIG => run_dir.join("sub/gitconfig").to_path_buf(),
+        (Isolation::Landlock, _) if path == INSIDE_GIT_CONFIG => {
+            run_dir.join(LANDLOCK_GIT_CONFIG).to_path_buf()
+        }
         _ => path.to_owned(),
     }
 }

@@ -16,6 +16,7 @@ use crate::paths::inside::{INSIDE_PROFILES, INSIDE_SOCKET};
 pub const LANDLOCK_RUN: &str = "SANDBOX_RUN_DIR";
 pub const LANDLOCK_BIN: &str = "tmp/.sandbox-run/bin";
 pub const LANDLOCK_POLICY: &str = "tmp/.sandbox-run/policy";
+pub const LANDLOCK_GIT_CONFIG: &str = "tmp/.sandbox-run/gitconfig";
 pub const LANDLOCK_HOME_LINK: &str = "tmp/.sandbox-run/home";
 pub const LANDLOCK_SCRATCH: &str = "tmp/.scratch";
 

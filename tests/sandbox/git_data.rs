@@ -167,7 +167,7 @@ fn ci_commits_under_a_name_of_its_own_unless_it_is_given_one() {
             s.sh(flags, &script).run()
         };
         for flags in ["-p ci", "-p ci --isolation landlock"] {
-            author(flags, "").prints("sandbox-run sandbox-run@localhost sandbox-run");
+            author(flags, "").prints("sandbox-run sandbox-run@localhost sandbox-run").is_quiet();
         }
         s.sh("", "sandbox-run -p ci -- git var GIT_AUTHOR_IDENT")
             .run()
