@@ -2,12 +2,11 @@
 
 import { EventEmitter } from "node:events";
 import path from "node:path";
-import { createInterface } from "node:readline";
 import type { Readable, Writable } from "node:stream";
 
 import { splitError } from "./errors.ts";
 import { launch, type LaunchOptions } from "./launch.ts";
-import { flags } from "./runner.ts";
+import { flags, OUR_FAILURE } from "./runner.ts";
 
 /** The SDK's `SpawnOptions`. Its types are not imported, so that it need not be installed. */
 export interface ClaudeLaunch {
@@ -28,7 +27,8 @@ export interface ClaudeProcess extends EventEmitter {
   kill(signal: NodeJS.Signals): boolean;
 }
 
-const OUR_FAILURE = 125;
+/** A longer line of standard error is passed on in pieces. */
+const MAX_LINE = 64 << 10;
 
 /** Runs all of Claude Code in a sandbox: its file tools, its shell, its hooks and the MCP servers that it starts. */
 export function sandboxed({ profile = "dev", ...options }: LaunchOptions = {}): (how: ClaudeLaunch) => ClaudeProcess {
@@ -48,19 +48,24 @@ export function sandboxed({ profile = "dev", ...options }: LaunchOptions = {}): 
     signal?.addEventListener("abort", end);
 
     // The SDK does not read the standard error of a process that it has not started itself.
-    let failure: Error | undefined;
-    const messages = createInterface(child.stderr).on("line", (line) => {
-      const { error, before } = splitError(line);
-      failure = error;
-      runner.warn(before);
+    let unsaid = "";
+    child.stderr.setEncoding("utf8").on("data", (text: string) => {
+      unsaid += text;
+      const start = unsaid.lastIndexOf("\n") + 1;
+      // The runner's own error is kept, to be thrown.
+      const said = unsaid.length > MAX_LINE ? unsaid : splitError(unsaid.slice(0, start)).before;
+      runner.warn(said);
+      unsaid = unsaid.slice(said.length);
     });
-    const isQuiet = new Promise((resolve) => messages.on("close", resolve));
+    const isQuiet = new Promise((resolve) => child.stderr.on("close", resolve));
     child.process.on("exit", (status, killedBy) => {
       signal?.removeEventListener("abort", end);
       void isQuiet.then(() => {
+        const { error, before } = status === OUR_FAILURE ? splitError(unsaid) : { before: unsaid };
+        runner.warn(before);
         [claude.exitCode, claude.signalCode] = [status, killedBy];
-        if (status === OUR_FAILURE && failure) {
-          claude.emit("error", failure);
+        if (error) {
+          claude.emit("error", error);
         }
         claude.emit("exit", status, killedBy);
       });

@@ -117,7 +117,9 @@ export class Process<Text extends boolean = true> implements AsyncIterable<Chunk
     this.#loop = new Promise((resolve) => (leave = resolve));
     try {
       for await (const { stream, data } of this.#remaining()) {
-        this.#options.signal?.throwIfAborted();
+        if (this.#options.signal?.aborted) {
+          break;
+        }
         const decoded = this.#decode(stream, data, true);
         if (decoded.length > 0) {
           yield { stream, data: decoded };

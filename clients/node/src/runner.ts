@@ -9,6 +9,9 @@ import { binaryPath } from "./binary.ts";
 import { SandboxError, splitError, TooLargeError } from "./errors.ts";
 import { MIB, Output } from "./output.ts";
 
+/** The exit status when the runner itself has failed. @internal */
+export const OUR_FAILURE = 125;
+
 export interface RunnerOptions {
   /** The `sandbox-run` program, if not the one of {@link binaryPath}. */
   binary?: string;
@@ -28,6 +31,8 @@ export interface CallOptions extends Abortable {
   maxBytes?: number;
   /** The file that the call is about. */
   file?: string;
+  /** Whether the status is that of a sandbox's command, as it is for `wait`. */
+  takesAnyStatus?: boolean;
 }
 
 /** @internal */
@@ -138,20 +143,20 @@ export class Runner {
     }
   }
 
-  async #finish(child: Child, { signal, file }: CallOptions): Promise<void> {
+  async #finish(child: Child, { signal, file, takesAnyStatus }: CallOptions): Promise<void> {
     const messages = new Output(16 * MIB);
     child.stderr.on("data", (chunk: Buffer) => {
       messages.add(chunk);
     });
     const { status, signal: killedBy } = await child.closed;
     const text = messages.bytes().toString();
+    const { error, before } = status === OUR_FAILURE ? splitError(text, file !== undefined) : { before: text };
     // With 1 the call has an answer, which names what is in conflict or left out.
-    if (status === 0 || status === 1) {
+    if (status === 0 || status === 1 || (takesAnyStatus && status !== null && !error)) {
       this.warn(text);
       return;
     }
     signal?.throwIfAborted();
-    const { error, before } = splitError(text, file !== undefined);
     if (error) {
       this.warn(before);
       throw error;

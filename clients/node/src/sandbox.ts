@@ -151,9 +151,10 @@ export class Sandbox extends Work implements AsyncDisposable {
     }
     const watch = follow ? this.#watch(signal) : undefined;
     try {
-      yield* this.#log.read(() => watch?.signal.aborted === false, signal);
+      yield* this.#log.read(() => watch?.ended.aborted === false, signal);
+      await watch?.finish();
     } finally {
-      watch?.abort();
+      watch?.stop();
     }
   }
 
@@ -162,16 +163,16 @@ export class Sandbox extends Work implements AsyncDisposable {
     const watch = follow ? this.#watch(signal) : undefined;
     try {
       const requests = watch
-        ? this.runner.follow<AccessRequest>(["requests", "--json", "--follow"], watch.signal)
+        ? this.runner.follow<AccessRequest>(["requests", "--json", "--follow"], watch.ended)
         : await this.runner.json<AccessRequest[]>(["requests", "--json"], { signal });
       for await (const request of requests) {
         if (`${request.run}/`.startsWith(`${this.name}/`)) {
           yield request;
         }
       }
-      signal?.throwIfAborted();
+      await watch?.finish();
     } finally {
-      watch?.abort();
+      watch?.stop();
     }
   }
 
@@ -200,22 +201,29 @@ export class Sandbox extends Work implements AsyncDisposable {
 
   async #stop(): Promise<void> {
     if ((await this.runner.call(["stop", "--", this.name]).catch(unless("not-running", null))) === null) {
-      // It has ended by itself, and nobody has heard yet what it left.
-      await this.runner.call(["wait", "--", this.name]).catch(() => undefined);
+      // It has ended by itself, and nobody has heard yet what it left. One that never ran has nothing to say.
+      await this.runner.call(["wait", "--", this.name], { takesAnyStatus: true }).catch(() => undefined);
     }
   }
 
-  /** Is aborted once the sandbox has ended, in whatever way, or `signal` is. Abort it to stop watching. */
-  #watch(signal: AbortSignal | undefined): AbortController {
+  /** `ended` is aborted once the sandbox has ended, in whatever way. `finish` throws if that was not the cause. */
+  #watch(signal: AbortSignal | undefined) {
+    signal?.throwIfAborted();
     const watch = new AbortController();
-    const waiting = this.runner.spawn(["wait", "--", this.name], { signal });
-    const end = () => {
+    const stop = () => {
+      signal?.removeEventListener("abort", stop);
       watch.abort();
     };
-    watch.signal.addEventListener("abort", waiting.kill);
-    waiting.stderr.resume();
-    waiting.closed.then(end, end);
-    return watch;
+    signal?.addEventListener("abort", stop);
+    // The warnings are for `close` to pass on.
+    const silent = new Runner({ binary: this.runner.binary, onWarning: () => undefined });
+    const waiting = silent.call(["wait", "--", this.name], { takesAnyStatus: true, signal: watch.signal });
+    waiting.then(stop, stop);
+    const finish = async () => {
+      signal?.throwIfAborted();
+      await waiting;
+    };
+    return { ended: watch.signal, stop, finish };
   }
 }
 

@@ -94,6 +94,7 @@ test("an abort ends the command and all that it has started, and nothing else", 
   await assert.rejects(running, reason);
   await eventually(() => !isLocked("lock"));
   assert.ok(isLocked("other"));
+  await assert.rejects(all(box.spawn(["yes"], { signal: AbortSignal.timeout(100) })), { name: "TimeoutError" });
   await assert.rejects(box.exec(["touch", "ran"], { signal: cancel.signal }), reason);
   assert.ok(!exists("ran"));
 });

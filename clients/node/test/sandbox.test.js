@@ -73,7 +73,7 @@ test("closing ends every process, and can be repeated", async () => {
 
 test("closing a sandbox that has ended by itself still tells what it left", async () => {
   await open({ idle: 100 });
-  const short = await open({ flags: ["--", "sh", "-c", "echo idea > /tmp/draft"] });
+  const short = await open({ flags: ["--", "sh", "-c", "echo idea > /tmp/draft; exit 3"] });
   await eventually(isGone);
   await short.close();
   assert.ok(warnings.some((line) => line.includes(short.name)));
@@ -184,6 +184,7 @@ test("requests are followed and answered, each by its own sandbox", async () => 
   await box.close();
   await answering;
   assert.equal((await all(other.requests())).length, 1);
+  await assert.rejects(all(Sandbox.named("nobody").requests({ follow: true })), /nobody/);
   await assert.rejects(all(other.requests({ follow: true, signal: AbortSignal.timeout(50) })), {
     name: "TimeoutError",
   });
