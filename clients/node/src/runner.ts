@@ -31,7 +31,7 @@ export interface CallOptions extends Abortable {
   maxBytes?: number;
   /** The file that the call is about. */
   file?: string;
-  /** Whether the status is that of a sandbox's command, as it is for `wait`. */
+  /** Whether a status is no failure unless an error comes with it. That of `wait` is a sandbox's command's. */
   takesAnyStatus?: boolean;
 }
 

@@ -162,9 +162,10 @@ export class Sandbox extends Work implements AsyncDisposable {
   async *requests({ follow, signal }: FollowOptions = {}): AsyncGenerator<AccessRequest, void> {
     const watch = follow ? this.#watch(signal) : undefined;
     try {
+      // Another run that does not answer makes the status 125, and is only a warning here.
       const requests = watch
         ? this.runner.follow<AccessRequest>(["requests", "--json", "--follow"], watch.ended)
-        : await this.runner.json<AccessRequest[]>(["requests", "--json"], { signal });
+        : await this.runner.json<AccessRequest[]>(["requests", "--json"], { signal, takesAnyStatus: true });
       for await (const request of requests) {
         if (`${request.run}/`.startsWith(`${this.name}/`)) {
           yield request;
