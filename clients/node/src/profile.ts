@@ -14,7 +14,8 @@ export type Gap =
   | "base-guards"
   | "surviving-processes"
   | "host-metadata"
-  | "subagent-limits";
+  | "subagent-limits"
+  | "inner-sandbox";
 /**
  * How a sub-agent gets its parent's working directory and grants.
  */
@@ -26,6 +27,7 @@ export type List =
   | "working_dir_roots"
   | "accept_gaps"
   | "paths.read"
+  | "paths.programs"
   | "paths.write"
   | "paths.hide"
   | "paths.unhide"
@@ -38,7 +40,9 @@ export type List =
   | "home.read"
   | "home.write"
   | "home.cache"
+  | "home.lazy_cache"
   | "home.copy"
+  | "home.settings"
   | "home.links"
   | "commands"
   | "env.path"
@@ -47,6 +51,8 @@ export type List =
   | "home.netrc_hosts"
   | "network.allow"
   | "network.deny"
+  | "network.allow_requests"
+  | "network.allow_push"
   | "network.publish"
   | "network.host_ports"
   | "credentials";
@@ -61,9 +67,18 @@ export interface Profile {
    */
   accept_gaps?: Gap[];
   /**
-   * Lets the command make user namespaces of its own. It can never mount.
+   * Lets the command make namespaces and mounts of its own, as bubblewrap does, and gives up Landlock's
+   * file rules for that. Unless this is set, it is on only for an agent whose own sandbox needs it.
+   */
+  allow_inner_sandbox?: boolean | null;
+  /**
+   * Lets the command make user namespaces of its own, but no mounts.
    */
   allow_userns?: boolean | null;
+  /**
+   * A program that runs outside the sandbox for each request, with that as JSON on its input.
+   */
+  approver?: string | null;
   audit?: Audit;
   /**
    * A profile to add when the command has this file name. An empty one adds none.
@@ -164,6 +179,10 @@ export interface CredentialTable {
    */
   host: string;
   /**
+   * How long the command's token lasts, as in "55m". After that, or a 401, the command runs again.
+   */
+  lifetime?: string | null;
+  /**
    * Takes the login and password from `~/.netrc`. This is the default source.
    */
   netrc?: boolean | null;
@@ -212,6 +231,10 @@ export interface Home {
    */
   copy?: string[];
   /**
+   * As `cache`, from the run on that first makes one. Until then it costs a launch no mount.
+   */
+  lazy_cache?: string[];
+  /**
    * Names in the home, each for the first of its files or sockets that exists.
    */
   links?: {
@@ -223,9 +246,35 @@ export interface Home {
   netrc_hosts?: string[];
   read?: string[];
   /**
+   * Files that an agent writes and that can make the host run code. Each project has a copy, which
+   * follows the host's changes.
+   */
+  settings?: {
+    [k: string]: SettingsFile;
+  };
+  /**
    * A file is copied in and written back. An entry that ends in `/` is made if it is missing.
    */
   write?: string[];
+}
+/**
+ * An entry of `home.settings`.
+ */
+export interface SettingsFile {
+  /**
+   * Where the copy is, directly in a `home.cache` directory. Without it, the file itself must be in one.
+   */
+  copy?: string | null;
+  /**
+   * The keys that hold a login, which all projects share. Dots separate levels, and globs are allowed.
+   */
+  login?: string[];
+  /**
+   * Values that the copy has in place of the host's.
+   */
+  set?: {
+    [k: string]: unknown;
+  };
 }
 export interface Limits {
   /**
@@ -251,15 +300,27 @@ export interface Limits {
 }
 export interface NetworkTable {
   /**
-   * The hosts that the proxy leads to: `name`, `*.name`, `*` or an address, and perhaps `:PORT`.
+   * The hosts that the proxy leads to: `name`, `*.name`, `*`, an address or a range, and perhaps `:PORT`.
    *
-   * Items: A name, `*.name`, `*` or an address, and perhaps `:PORT`.
+   * Items: A name, `*.name`, `*`, an address or a range such as `10.0.0.0/8`, and perhaps `:PORT`.
    */
   allow?: string[];
   /**
+   * The only refs that a git push may create or update, as in "refs/heads/agent/*". None may be deleted.
+   *
+   * Items: A ref's full name, in which `*` stands for anything, slashes too, as in a refspec.
+   */
+  allow_push?: string[];
+  /**
+   * "METHOD[,METHOD] HOST[:PORT]/PATH-GLOB". Allows the host, for these requests alone.
+   *
+   * Items: `METHOD[,METHOD] HOST[:PORT]/PATH-GLOB`
+   */
+  allow_requests?: string[];
+  /**
    * Hosts that it never leads to.
    *
-   * Items: A name, `*.name`, `*` or an address, and perhaps `:PORT`.
+   * Items: A name, `*.name`, `*`, an address or a range such as `10.0.0.0/8`, and perhaps `:PORT`.
    */
   deny?: string[];
   /**
@@ -271,6 +332,10 @@ export interface NetworkTable {
    * Ports inside to offer on the host's loopback: PORT, or "HOSTPORT:PORT".
    */
   publish?: PortOrPair[];
+  /**
+   * False closes the package registries that the built-in profiles allow.
+   */
+  registries?: boolean | null;
 }
 /**
  * Host paths. Relative ones start at the working directory.
@@ -288,6 +353,11 @@ export interface Paths {
    * Unreadable, even inside a grant. Globs are allowed.
    */
   hide?: string[];
+  /**
+   * Directories of programs, or lists of them such as `${PATH}`. Each is readable with what its programs
+   * need, unless that would show a secret.
+   */
+  programs?: string[];
   /**
    * Read-only, even inside a writable grant. Globs are allowed.
    */
