@@ -249,7 +249,7 @@ fn there_is_a_limit_to_the_commands_at_once() {
 #[test]
 fn a_client_that_stalls_or_sends_nonsense_costs_the_sandbox_nothing() {
     const CLIENTS: &str = r#"use Socket; $| = 1; my @held; chdir "$ENV{HOME}/.local/state/sandbox-run/runs/box" or die;
-        for my $message ("", "S\1", "S\1\6\377", "S\1\6\0", "S\1\6\0", "junk" x 9000) {
+        for my $message ("", "S\2", "S\2\6\377", "S\2\6\0", "S\2\6\0", "junk" x 9000) {
             socket(my $init, AF_UNIX, SOCK_SEQPACKET, 0) or die; connect($init, pack_sockaddr_un("socket")) or die;
             send($init, $message, 0) if $message; push @held, $init;
         }

@@ -64,7 +64,7 @@ fn events_that_find_no_room_are_counted_in_the_log() {
     const FLOOD: &str = r#"use Socket; print "ready\n"; $| = 1; <STDIN>;
         for (1..400) {
             socket(my $init, AF_UNIX, SOCK_SEQPACKET, 0) or die; connect($init, pack_sockaddr_un("/dev/sandbox-run/socket")) or die;
-            send($init, "S\1\5\2\1x\x80\x7d" . "y" x 16000, 0) or die; recv($init, my $end, 1, 0);
+            send($init, "S\2\5\2\1x\x80\x7d" . "y" x 16000, 0) or die; recv($init, my $end, 1, 0);
         }
         print "sent\n"; <STDIN>;"#;
     each_caller(|s| {

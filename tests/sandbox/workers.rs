@@ -104,7 +104,7 @@ fn a_siblings_or_a_parents_sandbox_cannot_be_entered() {
         }
         // Init itself lets nobody in from inside.
         let own = r#"use Socket; socket(I, AF_UNIX, SOCK_SEQPACKET, 0); connect(I, pack_sockaddr_un("/dev/sandbox-run/socket"));
-            send(I, "S\1\6" . $ARGV[0] =~ s/^(.*)$/$1 ? "\1\1$1" : "\0"/er, 0); recv(I, $r, 99, 0); print length $r ? "entered" : "nothing""#;
+            send(I, "S\2\6" . $ARGV[0] =~ s/^(.*)$/$1 ? "\1\1$1" : "\0"/er, 0); recv(I, $r, 99, 0); print length $r ? "entered" : "nothing""#;
         s.write("enter.pl", own);
         shell.run("perl enter.pl ''").prints("nothing");
         shell.run("perl enter.pl b").prints("entered");
