@@ -19,6 +19,7 @@ Gap: TypeAlias = Literal[
     "surviving-processes",
     "host-metadata",
     "subagent-limits",
+    "inner-sandbox",
 ]
 
 
@@ -44,6 +45,8 @@ class CredentialTable(TypedDict, total=False):
     """Sends the bare secret in this header."""
     host: Text
     """`HOST[:PORT]`. The port is 443 unless it is given."""
+    lifetime: Text | None
+    """How long the command's token lasts, as in "55m". After that, or a 401, the command runs again."""
     netrc: bool | None
     """Takes the login and password from `~/.netrc`. This is the default source."""
     placeholder: Text | None
@@ -65,6 +68,18 @@ class Env(TypedDict, total=False):
     """Values to set. They expand `~` and `${VAR}`."""
 
 
+class SettingsFile(TypedDict, total=False):
+    """An entry of `home.settings`."""
+
+    copy: Text | None
+    """Where the copy is, directly in a `home.cache` directory. Without it, the file itself must be in
+    one."""
+    login: Sequence[Text]
+    """The keys that hold a login, which all projects share. Dots separate levels, and globs are allowed."""
+    set: Mapping[str, object]
+    """Values that the copy has in place of the host's."""
+
+
 class Home(TypedDict, total=False):
     """Paths relative to the home directory, which is otherwise private and empty."""
 
@@ -72,11 +87,16 @@ class Home(TypedDict, total=False):
     """Writable directories that are kept between runs of one project, apart from the host's."""
     copy: Sequence[Text]
     """Files that are seeded from the host, then kept for the project and never written back."""
+    lazy_cache: Sequence[Text]
+    """As `cache`, from the run on that first makes one. Until then it costs a launch no mount."""
     links: Mapping[str, Sequence[Text]]
     """Names in the home, each for the first of its files or sockets that exists."""
     netrc_hosts: Sequence[Text]
     """Shows a `.netrc` with only these machines in it."""
     read: Sequence[Text]
+    settings: Mapping[str, SettingsFile]
+    """Files that an agent writes and that can make the host run code. Each project has a copy, which
+    follows the host's changes."""
     write: Sequence[Text]
     """A file is copied in and written back. An entry that ends in `/` is made if it is missing."""
 
@@ -119,7 +139,13 @@ PortOrPair: TypeAlias = int | Text
 
 class NetworkTable(TypedDict, total=False):
     allow: Sequence[Text]
-    """The hosts that the proxy leads to: `name`, `*.name`, `*` or an address, and perhaps `:PORT`."""
+    """The hosts that the proxy leads to: `name`, `*.name`, `*`, an address or a range, and perhaps
+    `:PORT`."""
+    allow_push: Sequence[Text]
+    """The only refs that a git push may create or update, as in "refs/heads/agent/*". None may be
+    deleted."""
+    allow_requests: Sequence[Text]
+    """"METHOD[,METHOD] HOST[:PORT]/PATH-GLOB". Allows the host, for these requests alone."""
     deny: Sequence[Text]
     """Hosts that it never leads to."""
     host_ports: Sequence[int]
@@ -127,6 +153,8 @@ class NetworkTable(TypedDict, total=False):
     mode: Network | None
     publish: Sequence[PortOrPair]
     """Ports inside to offer on the host's loopback: PORT, or "HOSTPORT:PORT"."""
+    registries: bool | None
+    """False closes the package registries that the built-in profiles allow."""
 
 
 class Paths(TypedDict, total=False):
@@ -138,6 +166,9 @@ class Paths(TypedDict, total=False):
     """Device nodes to read and write."""
     hide: Sequence[Text]
     """Unreadable, even inside a grant. Globs are allowed."""
+    programs: Sequence[Text]
+    """Directories of programs, or lists of them such as `${PATH}`. Each is readable with what its programs
+    need, unless that would show a secret."""
     protect: Sequence[Text]
     """Read-only, even inside a writable grant. Globs are allowed."""
     read: Sequence[Text]
@@ -158,6 +189,7 @@ List: TypeAlias = Literal[
     "working_dir_roots",
     "accept_gaps",
     "paths.read",
+    "paths.programs",
     "paths.write",
     "paths.hide",
     "paths.unhide",
@@ -170,7 +202,9 @@ List: TypeAlias = Literal[
     "home.read",
     "home.write",
     "home.cache",
+    "home.lazy_cache",
     "home.copy",
+    "home.settings",
     "home.links",
     "commands",
     "env.path",
@@ -179,6 +213,8 @@ List: TypeAlias = Literal[
     "home.netrc_hosts",
     "network.allow",
     "network.deny",
+    "network.allow_requests",
+    "network.allow_push",
     "network.publish",
     "network.host_ports",
     "credentials",
@@ -203,8 +239,11 @@ class Policy(TypedDict, total=False):
 
     accept_gaps: Sequence[Gap]
     """What may go unenforced."""
+    allow_inner_sandbox: bool | None
+    """Lets the command make namespaces and mounts of its own, as bubblewrap does, and gives up Landlock's
+    file rules for that. Unless this is set, it is on only for an agent whose own sandbox needs it."""
     allow_userns: bool | None
-    """Lets the command make user namespaces of its own. It can never mount."""
+    """Lets the command make user namespaces of its own, but no mounts."""
     audit: Audit
     copy_on_write: bool | None
     """Holds writes to the working directory back, for `diff` and `apply`."""
