@@ -212,6 +212,12 @@ impl Options {
         }
         let (names, mut layers) = self.profiles(places, argv, parent.is_some())?;
         let flags = layers.len();
+        // A layer of its own, so that lifting `.venv` also lifts the callers that are within it.
+        if !self.caller.is_empty() {
+            let mut profile = Profile::default();
+            profile.extra.callers = std::mem::take(&mut self.caller).into_iter().map(Text).collect();
+            layers.push(Layer { profile, origin: Origin::Flags });
+        }
         layers.extend(self.policy.as_deref().map(inline_policy::layer).transpose()?);
         layers.extend(self.grants.layers());
         layers.push(Layer { profile: self.into_profile()?, origin: Origin::Flags });
@@ -270,7 +276,6 @@ impl Options {
         profile.approver = self.approver.map(Text);
         profile.extra.watch_reads = self.learn;
         profile.extra.withheld_variables = self.withhold;
-        profile.extra.callers = texts(self.caller);
         profile.extra.session = self.session;
         profile.extra.report = self.report.map(Text);
         profile.audit.file = self.events.map(Text);

@@ -64,8 +64,11 @@ fn the_callers_code_is_read_only_unless_a_grant_names_it() {
         s.sh("--caller tools/venv", change).run().fails_with("Read-only file system");
         s.sh("--caller tools/venv", "! mv tools other 2> /dev/null").run().succeeds();
         assert_eq!(s.read("tools/venv/module"), "mine");
-        for flags in ["--caller tools/venv --grant tools/venv", "--caller .. --caller missing --caller /usr"]
-        {
+        for flags in [
+            "--caller tools/venv --grant tools/venv",
+            "--caller tools/venv/module --unprotect tools",
+            "--caller .. --caller missing --caller /usr",
+        ] {
             s.sh(flags, change).run().succeeds().is_quiet();
         }
     });
