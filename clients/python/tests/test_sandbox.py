@@ -297,6 +297,23 @@ def test_requests_are_listed_and_answered(home):
     assert list(arriving) == []
 
 
+def test_inside_a_sandbox_it_answers_its_sub_agents_requests(project):
+    (project / "app").mkdir()
+    (project / "docs").mkdir()
+    code = """if True:
+        import os
+        from sandbox_run import Sandbox
+        ask = ["sandbox-run", "ask", "--grant", os.path.abspath("docs"), "--wait", "5m"]
+        with Sandbox(working_dir="app", inherit_grants="none") as worker, worker.spawn(ask) as asker:
+            worker.approve(next(worker.requests(follow=True)))
+            assert asker.wait().status == 0
+            worker.write("../docs/file", "granted")
+    """
+    with Sandbox(profile="ci", paths={"read": [sys.prefix]}) as team:
+        team.exec([sys.executable, "-c", code], timeout=120, check=True)
+    assert (project / "docs/file").read_text() == "granted"
+
+
 def test_a_host_is_allowed_and_denied_live(project):
     with socket.create_server(("127.0.0.1", 0)) as server, Sandbox(network={"mode": "proxy"}) as box:
         port = str(server.getsockname()[1])

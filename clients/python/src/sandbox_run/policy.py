@@ -244,6 +244,8 @@ class Policy(TypedDict, total=False):
     file rules for that. Unless this is set, it is on only for an agent whose own sandbox needs it."""
     allow_userns: bool | None
     """Lets the command make user namespaces of its own, but no mounts."""
+    approver: Text | None
+    """A program that runs outside the sandbox for each request, with that as JSON on its input."""
     audit: Audit
     copy_on_write: bool | None
     """Holds writes to the working directory back, for `diff` and `apply`."""
