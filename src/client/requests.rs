@@ -10,8 +10,7 @@ use super::Running;
 use super::running::{PATIENCE, socket_of};
 use crate::error::{self, Cannot, Error, Result, error};
 use crate::inbox::{self, Query, Response};
-#[allow(unused_imports)]
-pub use crate::inbox::{Answered, Approval, Kind, Request, State, Want};
+pub use crate::inbox::{Answered, Approval, Request, State, Want};
 use crate::paths::inside::INSIDE_SOCKET;
 use crate::policy::host::Rule;
 use crate::protocol::blob;

@@ -211,7 +211,7 @@ impl Inbox<'_> {
         let entry = &mut self.entries[index];
         entry.answer = Some(Answer { granted, reason, by: by.clone(), is_delivered: false });
         if let Some(asker) = self.askers.get_mut(&entry.asker) {
-            asker.log(log::Entry::Answer, entry.outcome(&Caller::new()).json());
+            asker.log(log::Entry::Answer, entry.outcome(&entry.route).json());
         }
     }
 

@@ -1,6 +1,6 @@
 //! Taking a request: merging it with its repeats, and keeping the list within its limits.
 
-use super::entry::{Caller, Entry, tidy};
+use super::entry::{Entry, tidy};
 use super::messages::{Response, Want};
 use super::{Asker, Inbox, respond};
 use crate::error::{Result, error};
@@ -66,7 +66,7 @@ impl Inbox<'_> {
         let mut entry = Entry::new(key, asker.route.clone(), want);
         (entry.why, entry.count, entry.automatic) = (tidy(why), 1, automatic);
         let asker = self.askers.entry(key).or_insert(asker);
-        asker.log(log::Entry::Request, entry.request(&Caller::new()).json());
+        asker.log(log::Entry::Request, entry.request(&entry.route).json());
         for follower in self.listeners.iter_mut().filter(|it| it.id.is_none() && entry.is_for(&it.caller)) {
             follower.outbox.offer(&Ok(Response::Filed(entry.request(&follower.caller))), Vec::new());
             follower.outbox.flush();

@@ -53,6 +53,7 @@ struct Asker {
 
 impl Asker {
     /// Writes to each log that the sandbox has. The logger names the run, by the connection.
+    /// A sandbox may have opened one of them, so `fields` must be as the asker sees them.
     fn log(&mut self, event: fn(String) -> log::Entry, mut fields: serde_json::Value) {
         fields.as_object_mut().map(|fields| fields.remove("run"));
         self.logs.write(event(fields.to_string()));

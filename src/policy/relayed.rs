@@ -53,9 +53,7 @@ impl Policy {
 
     /// What bounds a sub-agent that asks for `request`: of what is relayed, only what its flags name.
     pub fn bound_for(&self, request: &Authority) -> Cow<'_, Self> {
-        let is_named = |path: &RealPath| {
-            request.grants.iter().any(|(asked, grant)| grant.source.is_flag() && asked.starts_with(path))
-        };
+        let is_named = |path: &RealPath| request.grants.get(path).is_some_and(|grant| grant.source.is_flag());
         let mut bound = self.keeping_relayed(is_named);
         if let Cow::Owned(bound) = &mut bound {
             let is_held = |rule: &&Sourced<Rule>| {
@@ -70,6 +68,18 @@ impl Policy {
                     && near.any(|(_, grant)| !is_private(grant))
                 {
                     bound.authority.hidden.set(path.clone(), true, Source::relayed());
+                }
+                // A flag that names a part of it gets that part alone.
+                for (part, _) in request.grants.within(path).filter(|(part, _)| is_named(part)) {
+                    let (Some(_), Some((_, held))) =
+                        (self.verdict(part).access(), self.authority.grants.covering(part))
+                    else {
+                        continue;
+                    };
+                    bound.authority.grants.insert(part.clone(), held.clone());
+                    if bound.authority.hidden.holds(part).is_some() {
+                        bound.authority.hidden.set(part.clone(), false, Source::relayed());
+                    }
                 }
             }
             bound.authority.egress.allow.extend(request.egress.allow.iter().filter(is_held).cloned());

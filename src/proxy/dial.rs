@@ -207,7 +207,9 @@ impl Proxy {
             Some(refusal) if addresses.is_empty() => Err(self.refuse_for(refusal, restrictions).await),
             _ => {
                 self.refuse_alias(target, &addresses, restrictions).await?;
-                connect(target, &addresses).await
+                let stream = connect(target, &addresses).await?;
+                stream.peer_addr().into_iter().for_each(|peer| self.note_dialled(target, peer.ip()));
+                Ok(stream)
             }
         }
     }

@@ -1,12 +1,14 @@
 //! Deciding a host by the run's lists, which `grant` and `approve` change while it runs.
 
 use std::cell::RefCell;
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
+use std::net::IpAddr;
 use std::rc::Rc;
 
 use hyper::StatusCode;
 use tokio::task::{self, AbortHandle};
 
+use super::dial::Upstream;
 use super::restrictions::Restrictions;
 use super::{Failure, Proxy, Report};
 use crate::policy::egress::{Egress, Refusal};
@@ -16,8 +18,11 @@ use crate::policy::host_change::HostChange;
 pub struct Rules {
     egress: RefCell<Rc<Egress>>,
     /// The task of each open connection, with the hosts that it was admitted to.
-    open: RefCell<HashMap<task::Id, (AbortHandle, BTreeSet<Target>)>>,
+    open: RefCell<HashMap<task::Id, (AbortHandle, Admitted)>>,
 }
+
+/// Each host with the address that we dialled for it.
+type Admitted = BTreeMap<Target, Option<IpAddr>>;
 
 /// One connection can ask for any number of hosts in turn, and only the latest is in use.
 const MAX_REMEMBERED: usize = 16;
@@ -45,9 +50,17 @@ impl Proxy {
             if targets.len() >= MAX_REMEMBERED {
                 targets.clear();
             }
-            targets.insert(target.clone());
+            targets.entry(target.clone()).or_default();
         }
         Ok(())
+    }
+
+    /// So that a later denial of the address ends this task's connection too.
+    pub(super) fn note_dialled(&self, target: &Target, address: IpAddr) {
+        let mut open = self.rules.open.borrow_mut();
+        if let Some((_, targets)) = task::try_id().and_then(|id| open.get_mut(&id)) {
+            targets.insert(target.clone(), Some(address));
+        }
     }
 
     /// As [`Self::admit`], for a name whose port is not known yet. Any allowed port will do.
@@ -81,7 +94,7 @@ impl Proxy {
             served.await;
             self.rules.open.borrow_mut().remove(&task::id());
         });
-        self.rules.open.borrow_mut().insert(task.id(), (task.abort_handle(), BTreeSet::new()));
+        self.rules.open.borrow_mut().insert(task.id(), (task.abort_handle(), Admitted::new()));
     }
 
     /// The supervisor is told that the change is in force when this returns.
@@ -89,10 +102,18 @@ impl Proxy {
         if let HostChange::Allow(rule) = &change {
             self.add_routes(&rule.value);
         }
+        // Only the outermost proxy learns where a name leads.
+        let may_hit_any_name = matches!(self.upstream, Upstream::Parent)
+            && matches!(&change, HostChange::Deny(rule) if rule.is_about_addresses());
         Rc::make_mut(&mut self.rules.egress.borrow_mut()).apply(change);
         let rules = self.rules();
         let mut open = self.rules.open.borrow_mut();
-        let denied = open.extract_if(|_, (_, targets)| targets.iter().any(|to| rules.admit(to).is_err()));
+        let is_denied = |(to, address): (&Target, &Option<IpAddr>)| {
+            rules.admit(to).is_err()
+                || address.is_some_and(|address| rules.admit_address(to, address).is_err())
+                || may_hit_any_name && matches!(to.host, Host::Name(_))
+        };
+        let denied = open.extract_if(|_, (_, targets)| targets.iter().any(is_denied));
         denied.for_each(|(_, (task, _))| task.abort());
     }
 }

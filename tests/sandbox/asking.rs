@@ -110,6 +110,13 @@ fn a_subagent_is_approved_from_outside_and_its_siblings_gain_nothing() {
         team.approve(&s.path("~/data"));
         team.sh("wider", "cat ~/data/file").prints("text");
         team.top.run("sandbox-run --grant-ro ~/data -- cat ~/data/file").prints("text");
+        s.write("~/data/part/file", "part");
+        for profile in ["reader", "wider"] {
+            let script = format!(
+                "sandbox-run -p {profile} --grant-ro ~/data/part -- cat ~/data/part/file ~/data/file"
+            );
+            team.top.run(&script).exits(1).shows("part").never_shows("text");
+        }
         team.sh("dev", "sandbox-run -- cat ~/data/file").prints("text");
         team.sh("dev", "sandbox-run ask --grant ~/data").shows("granted").succeeds();
 
@@ -271,5 +278,19 @@ fn nothing_is_started_until_somebody_asks() {
         assert!(eventually(|| !is_alive(inbox)));
         s.runner("requests --json").run().prints("[]");
         s.runner("ask --grant ~/data").run().is_refused(&["inside a sandbox"]);
+    });
+}
+
+#[test]
+fn a_log_that_a_sandbox_reads_does_not_tell_where_a_link_of_the_host_leads() {
+    each_caller(|s| {
+        s.mkdir("~/unknown-target");
+        s.host("ln -s unknown-target ~/link");
+        let mut top = s.shell("--name top");
+        top.background("--name child --events /tmp/.log");
+        top.run("sandbox-run exec child -- sandbox-run ask --grant-ro ~/link").exits(2);
+        s.runner("requests").run().succeeds().shows("unknown-target");
+        assert!(eventually(|| top.run("cat /tmp/.log").stdout.contains("\"request\"")));
+        top.run("cat /tmp/.log").shows(&s.path("~/link")).never_shows("unknown-target");
     });
 }

@@ -142,6 +142,12 @@ fn grant_changes_the_hosts_of_a_live_run() {
         team.host("grant heir --deny-host other.test").succeeds();
         assert_reached(&team, ["200200", "200403", "200403"]);
 
+        for (run, range) in [("heir", "192.0.2.0/25"), ("team", "192.0.2.0/24")] {
+            let open = team.command(run, &tunnel).start();
+            team.host(&format!("grant {run} --deny-host {range}")).succeeds();
+            open.finish().fails_with("reset");
+        }
+
         team.host("grant team --allow-host b.api.test").is_refused(&["deny list", "--deny-host"]);
         let _open = net.shell("--name open");
         team.host("grant open --deny-host api.test").is_refused(&["--net proxy"]);
