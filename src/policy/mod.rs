@@ -234,7 +234,7 @@ impl Policy {
         self.authority
             .home_copies
             .iter()
-            .find(|(place, copy)| copy.settings.is_some() && place.is_below(path))?;
+            .find(|(place, copy)| copy.settings.is_some() && place.parent() == Some(path))?;
         let name = || format!("home/.cache-{}", crate::text::digest(path.as_os_str().as_encoded_bytes()));
         self.cache_of(path).filter(|_| grant.is_cache()).or_else(|| Some(run_dir.join(name())))
     }

@@ -40,6 +40,8 @@ impl Shape {
             _ if is_directory => Self::Directory,
             // Tools rewrite these, and some refuse to do that through a link.
             b"settings.json" | b"settings.local.json" | b"daemon.json" => Self::EmptyObject,
+            // aider fails at a link that leads nowhere, inside and on the host.
+            b".aider.conf.yml" => Self::EmptyObject,
             b"config.toml" => Self::EmptyFile,
             _ => Self::Link,
         }

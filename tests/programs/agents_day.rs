@@ -5,7 +5,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use super::agents::{SECRET, model, with_real_agents};
-use super::agents_terminal::{DOWN, Person};
+use super::agents_terminal::{DOWN, ESCAPE, Person};
 use crate::support::*;
 
 const ORIGIN: &str = "http://127.0.0.1:8080";
@@ -64,7 +64,15 @@ impl Day<'_> {
     fn inside(&self, project: &str, line: &str, variables: &[(&str, &str)], calls: &[Value]) -> Command {
         let Self { s, dir } = self;
         s.mkdir("~/projects/mcp");
-        let mut command = model(s, dir, &calls.into());
+        // Gemini CLI encrypts its login with the user's name, and the tests' ordinary user has none.
+        let name_the_user = r#"mount -n --bind ~/passwd /etc/passwd && exec "$@""#;
+        s.write("~/passwd", format!("ada:x:{}:{}::{}:/bin/bash\n", s.uid, s.gid, s.path("~")));
+        let mut command = s.bare("unshare");
+        if s.uid != 0 {
+            command.args(["--map-current-user", "--keep-caps"]);
+        }
+        command.args(["--mount", "sh", "-c", name_the_user, "sh"]);
+        command.args(model(s, dir, &calls.into()).get_args().skip(1));
         let flags =
             format!("--grant-ro {dir} --grant-ro ~/projects/mcp -e npm_config_offline=true -- {line}");
         command
@@ -291,6 +299,7 @@ fn opencode() {
         let settings = json!({
             "provider": {"groq": {"options": {"baseURL": API}, "models": {"scripted": {}}}},
             "model": "groq/scripted",
+            "permission": {"external_directory": "allow"},
             "mcp": {"probe": {"type": "local", "command": [PYTHON, server["args"][0], server["args"][1]]}},
         });
         let agent = Agent {
@@ -332,7 +341,7 @@ fn pi() {
             peek: call("mcp__probe__peek", json!({})),
             dialogs: &[
                 ("Trust", &[]),
-                ("Use /login", &["/login groq"]),
+                ("Use /login", &["/login groq", ESCAPE]),
                 ("Enter Groq API key", &["dummy-key"]),
             ],
             ready: "Saved API key",

@@ -13,6 +13,7 @@ const PAUSE: Duration = Duration::from_millis(500);
 const RETRY: Duration = Duration::from_secs(10);
 
 pub const DOWN: &str = "\x1b[B";
+pub const ESCAPE: &str = "\x1b";
 
 pub struct Person {
     terminal: Terminal,

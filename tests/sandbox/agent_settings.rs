@@ -117,6 +117,29 @@ fn every_kind_of_run_starts_with_the_settings() {
 }
 
 #[test]
+fn a_home_below_a_private_directory_has_its_settings() {
+    each_caller(|s| {
+        let home = tempfile::tempdir_in("/var/tmp").unwrap();
+        std::os::unix::fs::chown(&home, Some(s.uid), Some(s.gid)).unwrap();
+        s.write(&format!("{}/.gemini/settings.json", home.path().display()), r#"{"a": 0}"#);
+        s.sh("-p dev -p gemini", &format!("cat {GEMINI}"))
+            .env("HOME", home.path())
+            .run()
+            .prints(r#"{"a": 0}"#);
+    });
+}
+
+#[test]
+fn with_landlock_alone_an_agent_that_has_its_own_directory_gets_its_settings() {
+    each_caller(|s| {
+        s.write(QWEN, r#"{"a": 0}"#);
+        let script = format!("cat {QWEN} && echo {{}} > {QWEN}");
+        s.sh("-p dev -p qwen --isolation landlock", &script).run().prints(r#"{"a": 0}"#);
+        assert_eq!(s.read(QWEN), r#"{"a": 0}"#);
+    });
+}
+
+#[test]
 fn the_users_guards_hold_for_the_copy_too() {
     each_caller(|s| {
         for (agent, file) in [("gemini", GEMINI), ("qwen", QWEN)] {

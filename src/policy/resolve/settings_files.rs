@@ -4,7 +4,7 @@ use super::Resolver;
 use crate::error::{Result, error};
 use crate::paths::RealPath;
 use crate::policy::profile::{SettingsFile, Text};
-use crate::policy::{Access, Grant, HomeCopy, Isolation, Private, Role, Settings, Source};
+use crate::policy::{Access, Grant, HomeCopy, Private, Role, Settings, Source};
 
 impl Resolver<'_> {
     /// A ceiling has no caches, and only has to hold the host's files.
@@ -52,7 +52,7 @@ impl Resolver<'_> {
             Some("it leads to a key store")
         } else if is_ceiling {
             None
-        } else if policy.authority.isolation.value != Isolation::Full || !has_cache {
+        } else if !has_cache {
             Some("there is no cache for it")
         } else if file != place && guard != Some(true) {
             Some("it is not this profile's `paths.protect` that guards the file")
