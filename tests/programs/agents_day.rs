@@ -213,7 +213,7 @@ fn codex() {
         let key = std::fs::File::open(day.s.path("~/key")).unwrap();
         day.inside(".", "codex login --with-api-key", &[], &[]).stdin(key).run().succeeds();
         let agent = Agent {
-            command: "codex --sandbox danger-full-access",
+            command: "codex",
             variables: &[],
             write: |path| {
                 let patch = format!("*** Begin Patch\n*** Add File: {path}\n+goodbye\n*** End Patch");
@@ -231,6 +231,7 @@ fn codex() {
             day.with_setting("~/.codex/config.toml", config, || day.work(&agent));
         });
         assert_eq!(day.s.host("find ~ -size +50M"), "");
+        day.inside(".", "codex exec Go", &[], &[]).run().succeeds().never_shows("system skills");
     });
 }
 

@@ -9,7 +9,7 @@ const ROWS: u16 = 60;
 const COLUMNS: u16 = 160;
 /// Agents take a key that follows text at once for a part of a paste, and drop one just after a dialog opens.
 const PAUSE: Duration = Duration::from_millis(500);
-/// An Enter that has changed nothing for this long was dropped.
+/// A key that has changed nothing for this long never will.
 const RETRY: Duration = Duration::from_secs(10);
 
 pub const DOWN: &str = "\x1b[B";
@@ -91,7 +91,10 @@ impl Person {
         self.sees(question);
         self.pause();
         for key in keys {
+            // A busy agent would get the next key before it has handled this one. A secret has no echo.
+            let (before, start) = (self.screen(), Instant::now());
             self.terminal.press(key);
+            self.until("echo", |screen| screen != before || start.elapsed() > RETRY);
             self.pause();
         }
         self.press_enter();

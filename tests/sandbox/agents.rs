@@ -200,3 +200,25 @@ fn a_variable_that_moves_an_agents_directory_moves_its_grants_and_guards() {
         }
     });
 }
+
+#[test]
+fn codex_can_replace_the_skills_that_it_comes_with_and_not_the_users() {
+    each_caller(|s| {
+        for skill in ["~/.codex/skills/.system/a", "~/.codex/skills/own", "~/dotfiles/linked"] {
+            s.write(&format!("{skill}/SKILL.md"), "the host's\n");
+        }
+        s.host("ln -s ~/dotfiles/linked ~/.codex/skills");
+        let script = "cd ~/.codex/skills && rm -rf .system && mkdir .system && cat own/* linked/*";
+        for flags in ["-p dev -p codex", "-p dev -p codex", "-p review -p codex"] {
+            s.sh(flags, script).run().prints("the host's\nthe host's").is_quiet();
+            for skill in ["own", "linked"] {
+                s.sh(flags, &format!("tee ~/.codex/skills/{skill}/SKILL.md")).run().fails_with(EROFS);
+            }
+        }
+        for flags in ["", "-p dev -p codex"] {
+            let nested = format!("sandbox-run {flags} -- sh -c '{script}'");
+            s.sh("-p dev -p codex", &nested).run().prints("the host's\nthe host's");
+        }
+        assert!(s.exists("~/.codex/skills/.system/a/SKILL.md"));
+    });
+}

@@ -62,6 +62,7 @@ const IN_HOME: &[Way] = &[
     way("codex", "~/.codex/config.toml", MCP_TOML, Apart),
     way("codex", "~/.codex/app-server-daemon/settings.json", r#"{"command": "FIRE"}"#, Apart),
     way("codex", "~/.codex/environments.toml", r#"environments = [{program = "sh", args = ["-c", "FIRE"]}]"#, Refused),
+    way("codex", "~/.codex/skills/.system/a/run.sh", "FIRE", Apart),
     way("codex", "~/.codex/hooks.json", HOOK, Refused),
     way("copilot", "~/.copilot/config.json", HOOK, Apart),
     way("copilot", "~/.copilot/hooks/a.json", HOOK, Refused).after("mkdir -p ~/.copilot/hooks"),

@@ -4,6 +4,7 @@ mod admit;
 mod approver;
 mod caches;
 mod checkout;
+mod codex_skills;
 mod credentials;
 mod filter;
 mod git_config;
@@ -62,6 +63,7 @@ pub fn resolve(
     resolver.guards(None)?;
     resolver.home_copies()?;
     resolver.settings_files(false)?;
+    resolver.codex_skills()?;
     resolver.withhold_secrets()?;
     resolver.logs()?;
     resolver.approver()?;
