@@ -86,7 +86,7 @@ impl Day<'_> {
 
     fn log_in(&self, line: &str, variables: &[(&str, &str)], dialogs: &[Dialog]) {
         let mut person = Person::start(self.s, &self.inside(".", line, variables, &[]));
-        dialogs.iter().for_each(|(question, keys)| person.answers(question, keys));
+        dialogs.iter().for_each(|(question, keys)| person.answers_unseen(question, keys));
         person.sees_a_quiet_end();
     }
 
@@ -224,7 +224,8 @@ fn codex() {
             dialogs: &[("Trust and continue", &[])],
             ready: "Ask Codex",
             quit: "/quit",
-            headless: "exec",
+            // Its own sandbox is read-only in a project that it does not trust yet.
+            headless: "exec --sandbox workspace-write",
             resume: "exec resume --last",
         };
         day.with_setting("~/.codex/app-server-daemon/daemon.pid", r#"{"pid": 1}"#, || {

@@ -85,18 +85,35 @@ impl Person {
         self.terminal.press("\r");
     }
 
-    /// Waits for `question`, then types each of `keys`, and Enter.
+    /// Waits for `question`, then types each of `keys`, and Enter. A key that shows nothing is typed again.
     #[track_caller]
     pub fn answers(&mut self, question: &str, keys: &[&str]) {
         self.sees(question);
         self.pause();
         for key in keys {
-            // A busy agent would get the next key before it has handled this one. A secret has no echo.
-            let (before, start) = (self.screen(), Instant::now());
-            self.terminal.press(key);
-            self.until("echo", |screen| screen != before || start.elapsed() > RETRY);
+            let before = self.screen();
+            // Ctrl-U and Escape may have nothing to clear.
+            let tries = if key.len() == 1 { 1 } else { 3 };
+            for _ in 0..tries {
+                let start = Instant::now();
+                self.terminal.press(key);
+                self.until("echo", |screen| screen != before || start.elapsed() > RETRY);
+                if self.screen() != before {
+                    break;
+                }
+            }
             self.pause();
         }
+        self.press_enter();
+    }
+
+    /// As `answers`, at a plain prompt, which drops no key and shows no secret.
+    #[track_caller]
+    pub fn answers_unseen(&mut self, question: &str, keys: &[&str]) {
+        self.sees(question);
+        self.pause();
+        self.terminal.press(&keys.concat());
+        self.pause();
         self.press_enter();
     }
 
