@@ -20,7 +20,7 @@ use self::answers::Job;
 pub use self::delivery::deliver;
 use self::entry::{Caller, Entry};
 pub use self::filing::MAX_FOR_EACH;
-pub use self::messages::{Answered, Approval, Kind, Query, Request, Response, State, Want, call};
+pub use self::messages::{Answered, Approval, Query, Request, Response, State, Want, call};
 use crate::error::{Cannot, Result, error};
 use crate::protocol::blob;
 use crate::protocol::call::{Route, Side};

@@ -280,7 +280,7 @@ impl Places {
     /// The file whose age tells since when sandboxes could write `grant`, which held a directory of `PATH`.
     pub fn write_note(&self, grant: &Path) -> PathBuf {
         let name = crate::text::digest(grant.as_os_str().as_encoded_bytes());
-        self.write_notes().join(name.to_string())
+        self.write_notes().join(name)
     }
 
     pub fn write_notes(&self) -> PathBuf {

@@ -49,7 +49,9 @@ pub fn after_failure(
     policy: &Policy,
     places: &Places,
 ) -> Option<String> {
-    let commands = commands(argv);
+    let mut commands = commands(argv);
+    // It explains its own failures.
+    commands.retain(|command| command.words.first().is_none_or(|program| name_of(program) != "sandbox-run"));
     let of_paths = || commands.iter().find_map(|command| of_paths(command, policy, places));
     let of_programs = || commands.iter().find_map(|command| of_program(command, policy, places));
     let (what, flags) =

@@ -34,7 +34,7 @@ impl Resolver<'_> {
             let attributes = git::read(&places.tracer, &top.join(".gitattributes")).unwrap_or_default();
             let doubt = Some("your other repositories use it too");
             let is_used = attributes.windows(10).any(|word| word == b"filter=lfs");
-            found.extend(is_used.then(|| Elsewhere { path: store, is_lfs_store: true, doubt }));
+            found.extend(is_used.then_some(Elsewhere { path: store, is_lfs_store: true, doubt }));
         }
         found.retain(|data| !is_covered(&data.path));
         let mut requests = Vec::new();
