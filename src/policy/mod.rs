@@ -7,6 +7,7 @@ mod authority;
 pub mod catalog;
 pub mod ceiling;
 pub mod change;
+pub mod credential_commands;
 pub mod egress;
 pub mod environment;
 pub mod excess;

@@ -11,7 +11,7 @@ use super::overrides::Form;
 
 /// A body of a known length up to this may be held whole. Any other streams.
 const MAX_HELD: u64 = 64 * 1024;
-const OVERRIDE: &str = "with a form field such as _method the server could take it for another request";
+const OVERRIDE: &str = "with a form field such as _method, or a part's header that could hide one, the server could take it for another request";
 
 type Error = Box<dyn std::error::Error + Send + Sync>;
 

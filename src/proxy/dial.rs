@@ -215,17 +215,17 @@ impl Proxy {
     }
 
     /// The next proxy, if there is one.
-    pub(super) fn hop(&self, target: &Target, scheme: &str, restrictions: &Restrictions) -> Option<Hop> {
+    pub(super) async fn hop(
+        &self,
+        target: &Target,
+        scheme: &str,
+        restrictions: &Restrictions,
+    ) -> Result<Option<Hop>, Failure> {
+        let avoided = self.hosts_to_avoid(target, restrictions).await?;
         let egress = self.rules();
         let is_parents = egress.credential(target).is_some_and(|credential| credential.is_parents);
-        self.upstream.hop(
-            target,
-            scheme,
-            &restrictions
-                .clone()
-                .and(&egress, is_parents, self.name.as_deref())
-                .avoiding(&egress.hosts_to_avoid(target)),
-        )
+        let restrictions = restrictions.clone().and(&egress, is_parents, self.name.as_deref());
+        Ok(self.upstream.hop(target, scheme, &restrictions.avoiding(&avoided)))
     }
 
     /// A connection to `target` directly or through the next proxy, and the bytes already read from it.
@@ -234,7 +234,7 @@ impl Proxy {
         target: &Target,
         restrictions: &Restrictions,
     ) -> Result<(TcpStream, Bytes), Failure> {
-        match self.hop(target, "https", restrictions) {
+        match self.hop(target, "https", restrictions).await? {
             Some(hop) => match in_time(target, hop.tunnel(target)).await {
                 Err(failure) => Err(self.file(failure, restrictions).await),
                 opened => opened,

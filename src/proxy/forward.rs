@@ -227,7 +227,7 @@ impl<'a> Forwarder<'a> {
         let (sender, hop, is_local) = if *is_tls {
             let stream = proxy.trust.connect(target, proxy.reach(target, restrictions).await?.0).await;
             (self.start(stream.map_err(|cause| bad_gateway(target, cause))?).await, None, false)
-        } else if let Some(hop) = proxy.hop(target, "http", restrictions) {
+        } else if let Some(hop) = proxy.hop(target, "http", restrictions).await? {
             (self.start(hop.connect().await?).await, Some(hop), target.host.is_loopback())
         } else {
             let stream = proxy.dial(target, restrictions).await?;

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::body::Outgoing;
 use super::overrides::Form;
-use super::restrictions::Restrictions;
+use super::restrictions::{MAX_AVOIDED, Restrictions};
 use super::serve::Answer;
 use super::{Failure, Proxy, Report, dial, overrides, push};
 use crate::policy::egress::Refusal;
@@ -81,7 +81,10 @@ impl Proxy {
         admit(method(request))?;
         let gains_nothing =
             || ["GET", "PUT", "PATCH", "DELETE"].into_iter().all(|other| admit(other).is_ok());
-        let Some(form) = Form::of(request).filter(|_| !gains_nothing()) else { return Ok(()) };
+        if request.method() != Method::POST || gains_nothing() {
+            return Ok(());
+        }
+        let Some(form) = Form::of(headers)? else { return Ok(()) };
         if headers.contains_key(CONTENT_ENCODING) {
             return Err("a compressed form could hide the field _method".to_owned());
         }
@@ -110,6 +113,49 @@ impl Proxy {
         self.refuse(Refusal { target: target.clone(), reason, need: None }).await
     }
 
+    /// The hosts that a connection to `target` must not lead to, by our rules and by the client's word.
+    /// A client can send any list, and a lookup carries a name out. So each proxy on the way keeps only
+    /// the names that its own rules allow.
+    pub(super) async fn hosts_to_avoid(
+        &self,
+        target: &Target,
+        restrictions: &Restrictions,
+    ) -> Result<Vec<Rule>, Failure> {
+        let sift = || {
+            let rules = self.rules();
+            let own = rules.hosts_to_avoid(target);
+            let mut hosts = Vec::new();
+            for (index, host) in restrictions.hosts_to_avoid().enumerate() {
+                // To cut the list short would leave a host unchecked.
+                if index == MAX_AVOIDED {
+                    return Err(format!(
+                        "a sub-agent has request or push rules for more than {MAX_AVOIDED} hosts"
+                    ));
+                }
+                if own.contains(&host) || hosts.contains(&host) {
+                    continue;
+                }
+                match host.host().filter(|name| is_name(name)) {
+                    Some(_) if is_name(&target.host) => {}
+                    Some(name) if rules.admit_name(name).is_err() => {
+                        // The sub-agent may have held it until it was denied, and must not gain by that.
+                        if rules.deny.iter().any(|rule| rule.value.meet(&host).is_some()) {
+                            return Err(format!(
+                                "it may lead to {host}, which has request or push rules, and is denied and so not looked up"
+                            ));
+                        }
+                    }
+                    _ => hosts.push(host),
+                }
+            }
+            Ok([own, hosts].concat())
+        };
+        match sift() {
+            Ok(hosts) => Ok(hosts),
+            Err(reason) => Err(self.refuse(Refusal { target: target.clone(), reason, need: None }).await),
+        }
+    }
+
     /// Refuses to reach a host that has rules by its address, or by a name if the rules have the address.
     /// Two names are not compared: unrelated sites share addresses.
     pub(super) async fn refuse_alias(
@@ -118,17 +164,10 @@ impl Proxy {
         addresses: &[SocketAddr],
         restrictions: &Restrictions,
     ) -> Result<(), Failure> {
-        let is_name = |host: &Host| matches!(host, Host::Name(_)) && !host.is_loopback();
-        // A client can send any list, and a lookup would carry a name of its choosing out.
-        let is_allowed = |host: &Rule| {
-            let rules = self.rules();
-            rules.allow.iter().any(|rule| rule.value.meet(host).is_some())
-                && !rules.deny.iter().any(|rule| rule.value.covers(host))
-        };
-        let own = self.rules().hosts_to_avoid(target);
-        for avoided in own.into_iter().chain(restrictions.hosts_to_avoid()) {
+        let is_allowed = |host: &Host| self.rules().admit_name(host).is_ok();
+        for avoided in &self.hosts_to_avoid(target, restrictions).await? {
             let is_reached = match avoided.host() {
-                Some(host) if is_name(host) && !is_name(&target.host) && is_allowed(&avoided) => {
+                Some(host) if is_name(host) && !is_name(&target.host) && is_allowed(host) => {
                     let found = dial::resolve(&Target { host: host.clone(), port: target.port }).await;
                     found.is_ok_and(|found| found.iter().any(|address| addresses.contains(address)))
                 }
@@ -141,6 +180,10 @@ impl Proxy {
         }
         Ok(())
     }
+}
+
+fn is_name(host: &Host) -> bool {
+    matches!(host, Host::Name(_)) && !host.is_loopback()
 }
 
 /// An offer to switch to another protocol, such as HTTP/2, would end in a tunnel. Without it the client

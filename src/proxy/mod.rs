@@ -53,6 +53,7 @@ use self::rules::Rules;
 use self::secret::LoadedCredential;
 use self::tls::Trust;
 use crate::error::{Cannot, Result};
+use crate::policy::credential_commands::CredentialCommands;
 use crate::policy::egress::{CERTIFICATE_VARIABLES, PROXY, Refusal};
 use crate::policy::host::Rule;
 use crate::policy::host_change::HostChange;
@@ -149,7 +150,12 @@ pub struct Proxy {
 impl Proxy {
     /// Does all that can fail before the command starts: reads the secrets, and takes the ports.
     /// `chained_as` is our sandbox's name, if its parent has a proxy too.
-    pub fn prepare(policy: &Policy, chained_as: Option<&str>, renewer: Option<Channel>) -> Result<Self> {
+    pub fn prepare(
+        policy: &Policy,
+        commands: &CredentialCommands,
+        chained_as: Option<&str>,
+        renewer: Option<Channel>,
+    ) -> Result<Self> {
         let is_on = policy.authority.network.value == Network::Proxy;
         let mut trust = if is_on { Trust::open() } else { Trust::default() };
         let own = policy
@@ -159,7 +165,7 @@ impl Proxy {
             .iter()
             .filter(|credential| is_on && !credential.value.is_parents);
         let credentials =
-            own.map(|credential| LoadedCredential::read(credential, policy)).collect::<Result<_>>()?;
+            own.map(|credential| LoadedCredential::read(credential, commands)).collect::<Result<_>>()?;
         for host in policy.authority.egress.intercepted_hosts().filter(|_| is_on) {
             trust.impersonate(host)?;
         }

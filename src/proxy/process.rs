@@ -8,6 +8,7 @@ use super::Proxy;
 use crate::confine::capabilities;
 use crate::error::{Cannot, Result};
 use crate::paths::inside::INSIDE_CERTIFICATES;
+use crate::policy::credential_commands::CredentialCommands;
 use crate::policy::egress::CERTIFICATE_VARIABLES;
 use crate::policy::{Network, Policy};
 use crate::protocol::blob;
@@ -27,13 +28,14 @@ pub fn brings_certificates(policy: &Policy) -> bool {
 /// Tells the supervisor whether it is ready, with the certificates as a blob, and waits for its sockets.
 pub fn main(
     policy: &Policy,
+    commands: &CredentialCommands,
     chained_as: Option<&str>,
     supervisor: Channel,
     renewer: Option<Channel>,
 ) -> Option<()> {
     let prepare = || {
         set_dumpable_behavior(DumpableBehavior::NotDumpable).cannot("hide the proxy's memory")?;
-        let proxy = Proxy::prepare(policy, chained_as, renewer)?;
+        let proxy = Proxy::prepare(policy, commands, chained_as, renewer)?;
         let certificates = brings_certificates(policy).then(|| blob::pack(&proxy.certificates(policy)));
         // Ctrl-C is for the command, which may need the network to end in good order.
         signal::block_only(signal::Set::ALL);

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::renewal::has_passed;
 use super::secret;
 use crate::error::{Result, error};
+use crate::policy::credential_commands::CredentialCommands;
 use crate::policy::egress::{Credential, Secret};
 use crate::policy::host::Target;
 use crate::policy::{Network, Policy};
@@ -59,8 +60,13 @@ impl Schedule {
     }
 }
 
-/// Serves until the proxy has ended, and then ends all that the commands left. `search` is their `PATH`.
-pub fn main(policy: &Policy, search: &std::ffi::OsStr, started: SystemTime, proxy: Channel) -> Option<()> {
+/// Serves until the proxy has ended, and then ends all that the commands left.
+pub fn main(
+    policy: &Policy,
+    commands: &CredentialCommands,
+    started: SystemTime,
+    proxy: Channel,
+) -> Option<()> {
     let _ = rustix::thread::set_name(c"sandbox-renewer");
     set_dumpable_behavior(DumpableBehavior::NotDumpable).ok()?;
     // A command must not prompt on the terminal that the sandbox is using.
@@ -73,7 +79,7 @@ pub fn main(policy: &Policy, search: &std::ffi::OsStr, started: SystemTime, prox
         && let Some((credential, schedule)) = credentials.iter_mut().find(|(own, _)| own.target == target)
     {
         let header = match schedule.book(credential.lifetime.map(|lifetime| lifetime.0), Instant::now()) {
-            true => renew(credential, search, &proxy),
+            true => renew(credential, commands, &proxy),
             false => Err(error!(
                 "its command has run {BURST} times in a row, so it now runs at most every {} seconds",
                 INTERVAL.as_secs()
@@ -87,8 +93,8 @@ pub fn main(policy: &Policy, search: &std::ffi::OsStr, started: SystemTime, prox
     rustix::process::kill_current_process_group(Signal::KILL).ok()
 }
 
-fn renew(credential: &Credential, search: &std::ffi::OsStr, proxy: &Channel) -> Result<Vec<u8>> {
-    let (_, value) = secret::header(credential, search, |child| output_in_time(child, proxy))?;
+fn renew(credential: &Credential, commands: &CredentialCommands, proxy: &Channel) -> Result<Vec<u8>> {
+    let (_, value) = secret::header(credential, commands, |child| output_in_time(child, proxy))?;
     if value.len() > MAX_HEADER_BYTES {
         return Err(error!("its new secret is longer than {} KiB", MAX_HEADER_BYTES >> 10));
     }

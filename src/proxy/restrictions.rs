@@ -16,6 +16,9 @@ const ADDRESSES: HeaderName = HeaderName::from_static("sandbox-run-addresses");
 /// The hosts for which a sandbox has request or push rules that this connection is not checked by.
 const AVOID: HeaderName = HeaderName::from_static("sandbox-run-avoid");
 
+/// Each name among them costs a lookup.
+pub const MAX_AVOIDED: usize = 256;
+
 /// For the log alone: the names of the sub-agents that a request has come through, outermost first. A
 /// sandbox can send any, so it is only as true as the sandbox that gave it.
 const SUB_AGENT: HeaderName = HeaderName::from_static("sandbox-run-sub-agent");
@@ -69,9 +72,11 @@ impl Restrictions {
         self
     }
 
+    /// Puts `hosts` in place of those that the client has sent.
     pub fn avoiding(mut self, hosts: &[Rule]) -> Self {
         let list = hosts.iter().map(Rule::to_string).collect::<Vec<_>>().join(" ");
-        self.avoid.extend((!hosts.is_empty()).then(|| list.try_into().expect("a rule is printable ASCII")));
+        let list = (!hosts.is_empty()).then(|| list.try_into().expect("a rule is printable ASCII"));
+        self.avoid = list.into_iter().collect();
         self
     }
 

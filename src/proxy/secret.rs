@@ -1,7 +1,8 @@
 //! Reading a credential's secret, and making its header. No message here quotes one.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::io;
+use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
@@ -11,10 +12,11 @@ use hyper::header::{AUTHORIZATION, HeaderName, HeaderValue};
 use super::renewal::Token;
 use crate::error::{Cannot, Result, error};
 use crate::file;
+use crate::policy::Sourced;
+use crate::policy::credential_commands::CredentialCommands;
 use crate::policy::egress::{Credential, Secret};
 use crate::policy::host::Target;
 use crate::policy::netrc::Netrc;
-use crate::policy::{Access, Policy, Sourced};
 use crate::text::show;
 
 const MAX_BYTES: u64 = 1 << 20;
@@ -33,10 +35,10 @@ pub struct LoadedCredential {
 impl LoadedCredential {
     pub fn read(
         Sourced { value: credential, source }: &Sourced<Credential>,
-        policy: &Policy,
+        commands: &CredentialCommands,
     ) -> Result<Self> {
         let target = credential.target.clone();
-        let (name, value) = header(credential, &command_search_path(policy), whole_output)
+        let (name, value) = header(credential, commands, whole_output)
             .map_err(|why| error!("the credential for {target} ({source}): {why}"))?;
         Ok(Self {
             target,
@@ -49,10 +51,10 @@ impl LoadedCredential {
     }
 }
 
-/// A command is looked up in `search`, and `read` gets its output.
+/// A command is one of `commands`, and `read` gets its output.
 pub(super) fn header(
     credential: &Credential,
-    search: &OsStr,
+    commands: &CredentialCommands,
     read: impl FnOnce(&mut Child) -> io::Result<Vec<u8>>,
 ) -> Result<(HeaderName, HeaderValue)> {
     let from = &credential.secret;
@@ -73,7 +75,13 @@ pub(super) fn header(
         }
         Secret::File(path) => first_line(&file::read(path, MAX_BYTES).cannot(format_args!("read {path}"))?),
         Secret::Command(argv) => {
-            first_line(&output_of(argv, search, read).cannot(format_args!("run {from}"))?)
+            let output = output_of(argv, commands, read).cannot(format_args!("run {from}"));
+            first_line(&output.map_err(|why| match commands.unsafe_entries.first() {
+                Some(entry) => {
+                    error!("{why}; its PATH lacks the directory of {entry}, which the sandbox could change")
+                }
+                None => why,
+            })?)
         }
     };
     // In .netrc a token may stand as the login, with no password.
@@ -102,18 +110,6 @@ fn first_line(text: &[u8]) -> Vec<u8> {
     text.split(|byte| b"\r\n".contains(byte)).next().unwrap_or_default().to_vec()
 }
 
-/// The `PATH` of a credential's command. The sandbox can put a program in any directory that it can write,
-/// so those are left out. It may also be able to change a link, so the others are given by their real paths.
-pub fn command_search_path(policy: &Policy) -> OsString {
-    let search = std::env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into());
-    let real = std::env::split_paths(&search)
-        .filter(|directory| directory.is_absolute())
-        .filter_map(|directory| directory.canonicalize().ok())
-        .filter(|real| !real.as_os_str().as_encoded_bytes().contains(&b':'));
-    let safe = real.filter(|real| policy.verdict(real).access() != Some(Access::Write));
-    std::env::join_paths(safe).expect("none holds a colon")
-}
-
 /// At launch the command may ask for a passphrase at the terminal, so there is no timeout.
 fn whole_output(child: &mut Child) -> io::Result<Vec<u8>> {
     file::read_from(child.stdout.take().expect("it is piped"), 0, MAX_BYTES)
@@ -121,12 +117,13 @@ fn whole_output(child: &mut Child) -> io::Result<Vec<u8>> {
 
 fn output_of(
     argv: &[OsString],
-    search: &OsStr,
+    commands: &CredentialCommands,
     read: impl FnOnce(&mut Child) -> io::Result<Vec<u8>>,
 ) -> io::Result<Vec<u8>> {
-    let mut child = Command::new(&argv[0])
+    let mut child = Command::new(commands.program(&argv[0]).ok_or(io::ErrorKind::NotFound)?)
+        .arg0(&argv[0])
         .args(&argv[1..])
-        .env("PATH", search)
+        .env("PATH", commands.search_path())
         // The sandbox may have written anything into the working directory.
         .current_dir("/")
         .stdin(Stdio::null())

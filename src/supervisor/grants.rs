@@ -10,6 +10,7 @@ use crate::mounts::calls::file_type;
 use crate::paths::{RealPath, Tree};
 use crate::policy::addition::Addition;
 use crate::policy::change::{Change, Part, What};
+use crate::policy::credential_commands::CredentialCommands;
 use crate::policy::host_change::HostChange;
 use crate::policy::plan::{self, Host};
 use crate::policy::trace::Tracer;
@@ -20,6 +21,7 @@ use crate::protocol::{blob, channel};
 
 pub struct Grants<'a> {
     host: &'a Host,
+    commands: CredentialCommands,
     /// With the grants that init has carried out.
     pub held: Held,
     pub has_grown: bool,
@@ -45,8 +47,8 @@ pub enum Planned {
 }
 
 impl<'a> Grants<'a> {
-    pub fn new(host: &'a Host, held: Held) -> Self {
-        Self { host, held, has_grown: false, waits_for_proxy: false, planned: None }
+    pub fn new(host: &'a Host, held: Held, commands: CredentialCommands) -> Self {
+        Self { host, commands, held, has_grown: false, waits_for_proxy: false, planned: None }
     }
 
     /// Answers `Event::PlanGrant`.
@@ -158,7 +160,9 @@ impl<'a> Grants<'a> {
         // A file has nothing in it to guard, and a pattern finds it by way of its directory.
         let is_file = file_type(&tree).cannot(format_args!("inspect {path}"))?.is_file();
         let tracer = if is_file { Tracer::default() } else { Tracer::of_tree(path, &tree) };
-        plan::live_grant::make(&self.held.policy, self.host, addition, &tracer)
+        let (plan, widened) = plan::live_grant::make(&self.held.policy, self.host, addition, &tracer)?;
+        self.commands.admit_grant(&addition.path, &widened)?;
+        Ok((plan, widened))
     }
 
     /// The policy that holds once init has carried the last plan out.

@@ -152,7 +152,11 @@ impl Sandbox {
             init: &init.channel,
             job: Box::new(Owned { front: job, init: &init.channel, owner: self.owner.take() }),
             limits: &mut limits,
-            grants: Grants::new(&self.host, held),
+            grants: Grants::new(
+                &self.host,
+                held,
+                proxy.as_ref().map(|proxy| proxy.commands.clone()).unwrap_or_default(),
+            ),
             asking,
             reporter,
             proxy,

@@ -9,6 +9,7 @@ use super::helper::Helper;
 use super::renewer::Renewer;
 use crate::error::{Cannot, Result, error};
 use crate::policy::Policy;
+use crate::policy::credential_commands::CredentialCommands;
 use crate::policy::host_change::HostChange;
 use crate::protocol::blob;
 use crate::protocol::channel::Channel;
@@ -17,6 +18,7 @@ use crate::proxy::Order;
 pub struct Proxy {
     /// Each `proxy::Report` comes on it.
     pub channel: Channel,
+    pub commands: CredentialCommands,
     _process: Helper,
     _renewer: Option<Renewer>,
 }
@@ -29,12 +31,14 @@ impl Proxy {
         for warning in policy.unchecked_pushes() {
             tracing::warn!("{warning}");
         }
-        let (renewer, to_renewer) = Renewer::start(policy)?.unzip();
+        let commands = CredentialCommands::find(policy, crate::proxy::renewer::renewable(policy))?;
+        let (renewer, to_renewer) = Renewer::start(policy, &commands)?.unzip();
         let (channel, theirs) = Channel::pair()?;
         let kept: Vec<_> =
             [2, theirs.as_raw_fd()].into_iter().chain(to_renewer.as_ref().map(Channel::as_raw_fd)).collect();
-        let process =
-            Helper::fork(&kept, || crate::proxy::process::main(policy, chained_as, theirs, to_renewer));
+        let process = Helper::fork(&kept, || {
+            crate::proxy::process::main(policy, &commands, chained_as, theirs, to_renewer)
+        });
         let process = process.cannot("start the proxy")?;
         let (ready, fds) =
             channel.wait::<Result<()>>(None).ok_or_else(|| error!("the proxy ended before it was ready"))?;
@@ -42,7 +46,7 @@ impl Proxy {
         let certificates =
             fds.first().map(blob::unpack).transpose().cannot("read the proxy's certificates")?;
         tracing::debug!("started the proxy");
-        Ok((Self { channel, _process: process, _renewer: renewer }, certificates))
+        Ok((Self { channel, commands, _process: process, _renewer: renewer }, certificates))
     }
 
     /// Hands over what came with `Event::Listening`.

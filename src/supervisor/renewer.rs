@@ -8,22 +8,22 @@ use rustix::process::Signal;
 use super::helper::Helper;
 use crate::error::{Cannot, Result};
 use crate::policy::Policy;
+use crate::policy::credential_commands::CredentialCommands;
 use crate::protocol::channel::Channel;
-use crate::proxy::{renewer, secret};
+use crate::proxy::renewer;
 
 pub struct Renewer(Helper);
 
 impl Renewer {
     /// None if no credential has a command. The channel is for the proxy.
-    pub fn start(policy: &Policy) -> Result<Option<(Self, Channel)>> {
+    pub fn start(policy: &Policy, commands: &CredentialCommands) -> Result<Option<(Self, Channel)>> {
         if renewer::renewable(policy).next().is_none() {
             return Ok(None);
         }
-        // Before the sandbox runs, so that it has no say in where a program is found.
-        let (search, started) = (secret::command_search_path(policy), SystemTime::now());
+        let started = SystemTime::now();
         let (for_proxy, theirs) = Channel::pair()?;
         let kept = [2, theirs.as_raw_fd()];
-        let process = Helper::fork(&kept, || renewer::main(policy, &search, started, theirs));
+        let process = Helper::fork(&kept, || renewer::main(policy, commands, started, theirs));
         Ok(Some((Self(process.cannot("start the renewer of credentials")?), for_proxy)))
     }
 }

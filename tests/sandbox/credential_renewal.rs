@@ -2,6 +2,7 @@
 
 use nix::unistd::Pid;
 
+use crate::asking::Team;
 use crate::credentials::key_profile;
 use crate::support::*;
 
@@ -120,5 +121,53 @@ fn a_command_that_hangs_ends_with_the_run() {
             let _ = if is_killed { run.kill() } else { run.finish() };
             assert!(eventually(|| !is_alive(sleeper)));
         }
+    });
+}
+
+#[test]
+fn a_link_on_the_path_does_not_let_the_sandbox_change_what_is_run() {
+    each_caller_online(|s, net| {
+        s.write("~/valid", "one");
+        s.write("tok", "#!/bin/sh\ncat ~/valid");
+        s.host("chmod +x tok; mkdir ~/bin; ln -s \"$PWD/tok\" ~/bin/tok");
+        let path = format!("{}:/usr/bin:/bin", s.path("~/bin"));
+        let run = |flags, script| net.sh(flags, script).env("PATH", &path).run();
+        key_profile(s, "command = ['tok']");
+        run("-p key", CURL).prints("0\n200");
+        run("-p key", "echo >> tok").fails_with(EROFS);
+        run("-p key", "! mv tok old && ! rm tok").succeeds();
+        run("", "echo >> tok").succeeds();
+
+        // As a helper it is not found at all, unless the sandbox cannot write it.
+        key_profile(s, "command = ['env', 'tok']");
+        run("-p key", CURL).exits(125).says(&s.path("~/bin/tok"));
+        run("-p key --protect tok", CURL).prints("0\n200");
+    });
+}
+
+#[test]
+fn no_live_grant_lets_the_sandbox_change_what_is_run() {
+    each_caller(|s| {
+        s.write("~/tools/bin/other", "");
+        s.mkdir("~/kit/sub");
+        s.write("~/data/file", "");
+        s.host("ln -s ~/kit/sub/absent ~/tools/bin/helper");
+        key_profile(s, "command = ['echo', 'one']");
+        let path = format!("{}:/usr/bin:/bin", s.path("~/tools/bin"));
+        let top = Shell::open(s.runner("--name team -p key").env("PATH", &path));
+        let team = Team { top, runner: Box::new(|flags| s.runner(flags)) };
+        for place in ["~/tools/bin", "~/kit/sub"] {
+            team.host(&format!("grant team {place}")).is_refused(&["a credential's command"]);
+        }
+        for place in ["~/tools/bin", "~/tools/bin/other"] {
+            let id = team.ask("team", &format!("--grant {place}"));
+            team.host(&format!("approve {id}")).is_refused(&["a credential's command"]);
+        }
+        // A directory of `PATH` has a read-only grant of its own, which holds within a wider one.
+        team.host("grant team ~/tools").succeeds();
+        team.sh("team", "touch ~/tools/new && ! mv ~/tools/bin ~/tools/old").succeeds();
+        team.sh("team", "touch ~/tools/bin/echo").fails_with(EROFS);
+        team.host("grant team ~/data").succeeds();
+        team.sh("team", "touch ~/data/new").succeeds();
     });
 }

@@ -99,6 +99,59 @@ fn a_form_cannot_name_another_method() {
 }
 
 #[test]
+fn no_content_type_or_header_of_a_part_hides_another_method() {
+    each_caller_online(|s, net| {
+        let mut shell = shell_with(net, "", &["POST api.test/upload"]);
+        let multipart = "-H 'Content-Type: multipart/form-data; boundary=urlencoded'";
+        let mut post = |headers: &str, parameters: &str| {
+            s.write("form", format!("--urlencoded\r\nContent-Disposition: form-data;{parameters}\r\n\r\nDELETE\r\n--urlencoded--\r\n"));
+            shell.run(&format!(
+                "curl -so /dev/null -w '%{{http_code}}' {headers} --data-binary @form https://api.test/upload"
+            ))
+        };
+        let padding = |length| format!(" a=\"{}\"; ", "b".repeat(length));
+        for before in [" ", "\r\n ", &padding(2000)] {
+            post(multipart, &format!("{before}name=\"_method\"")).prints("403");
+            assert!(paths(net).is_empty());
+            post(multipart, &format!("{before}name=\"text\"")).prints("200");
+            assert_eq!(paths(net), ["/upload"]);
+        }
+        post(multipart, &padding(5000)).prints("403");
+        post(&format!("-H 'Content-Type: text/plain' {multipart}"), " name=\"text\"").prints("403");
+        assert!(paths(net).is_empty());
+    });
+}
+
+#[test]
+fn a_sub_agent_gets_no_name_looked_up_that_its_rules_do_not_allow() {
+    each_caller_online(|_, net| {
+        let mut shell = net.shell("--allow-host *.corp.test --allow-host localhost:8080");
+        let curl = |names: &str| {
+            format!(
+                "curl -so /dev/null -w '%{{http_code}}' -H 'sandbox-run-avoid: {names}' http://localhost:8080/"
+            )
+        };
+        for (flags, status, is_looked_up) in [
+            ("", "200", true),
+            ("--deny-host '*.corp.test' --allow-host localhost:8080", "403", false),
+            ("-p ci --allow-host localhost:8080", "200", false),
+        ] {
+            shell.enter(flags);
+            shell.run(&curl("leaked.corp.test")).prints(status);
+            assert_eq!(
+                net.seen_by("dns").iter().any(|note| note["name"].to_string().contains("leaked")),
+                is_looked_up,
+                "{flags}"
+            );
+            shell.leave();
+        }
+        let many: Vec<_> = (0..257).map(|number| format!("n{number}.corp.test")).collect();
+        shell.run(&curl(&many.join(" "))).prints("403");
+        net.assert_untouched();
+    });
+}
+
+#[test]
 fn the_host_gets_no_tunnel_by_an_upgrade_another_protocol_or_its_address() {
     each_caller_online(|_, net| {
         let upgrade =

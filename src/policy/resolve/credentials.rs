@@ -5,6 +5,7 @@ use zeroize::Zeroizing;
 use super::Resolver;
 use crate::error::{Result, error};
 use crate::paths::RealPath;
+use crate::policy::credential_commands::{is_writable, named_files, program, route};
 use crate::policy::egress::{Credential, CredentialTable, PLACEHOLDER, Secret};
 use crate::policy::netrc::{Entry, Netrc};
 use crate::policy::{Source, Sourced, Verdict};
@@ -88,15 +89,13 @@ impl Resolver<'_> {
                 .extend(credential.placeholders.iter().map(|name| (name.clone(), placeholder.clone())));
             match &credential.secret {
                 Secret::File(path) => drop(self.withhold(path, "it holds a credential")?),
-                // The next run starts this program outside the sandbox, so the command must not change it.
+                // It runs outside the sandbox, so the command must not change it.
                 Secret::Command(argv) => {
-                    let files = argv
-                        .iter()
-                        .map(std::path::Path::new)
-                        .filter(|word| word.is_absolute() && word.is_file());
-                    for path in files
-                        .flat_map(|file| self.places.tracer.trace(&RealPath::new("/"), file).into_route())
-                    {
+                    let route = |file: &std::path::Path| route(&self.places.tracer, file);
+                    let mut paths =
+                        program(&self.policy, &argv[0]).map_or_else(Vec::new, |file| route(&file));
+                    paths.retain(|path| is_writable(&self.policy, path));
+                    for path in paths.into_iter().chain(named_files(argv).flat_map(route)) {
                         self.policy.authority.protected.set(
                             path,
                             true,
