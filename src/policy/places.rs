@@ -277,7 +277,7 @@ impl Places {
             .is_ok_and(|rest| rest.as_os_str().as_encoded_bytes().starts_with(b"."))
     }
 
-    /// The file whose age tells since when sandboxes could write `grant`, which held a directory of `PATH`.
+    /// The file whose age tells since when sandboxes could write `grant`.
     pub fn write_note(&self, grant: &Path) -> PathBuf {
         let name = crate::text::digest(grant.as_os_str().as_encoded_bytes());
         self.write_notes().join(name)

@@ -39,7 +39,7 @@ pub use self::lazy_caches::keep_lazy_caches;
 pub use self::leftovers::{names_in, open_directory, remove};
 pub use self::own_directories::claim_own_directories;
 pub use self::placeholders::{Placeholders, is_placeholder};
-pub use self::written::note_writable_programs;
+pub use self::written::note_writable_grants;
 use crate::error::{Cannot, Result, error};
 use crate::paths::RealPath;
 use crate::paths::inside::INSIDE_STATE;

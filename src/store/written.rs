@@ -1,31 +1,26 @@
-//! Remembering that a run could write a directory of `PATH`, so that a link which it leaves there earns a
-//! later run no grant.
+//! Remembering where runs could write, so that a link which one leaves there earns a later run no grant.
 
 use rustix::fs::OFlags;
 
 use super::make_private;
 use crate::error::reason;
-use crate::paths::RealPath;
 use crate::policy::places::{Places, is_ours_to_make};
-use crate::policy::{Access, Policy, Verdict};
+use crate::policy::{Access, Policy, Role};
 
-pub fn note_writable_programs(policy: &Policy, places: &Places) {
-    let search_path = places.variable("PATH").unwrap_or_default();
-    let entries = std::env::split_paths(&search_path).filter(|entry| entry.is_absolute());
-    for place in entries.flat_map(|entry| places.tracer.trace(&RealPath::new("/"), entry).into_route()) {
-        let Verdict::Granted(top, grant) = policy.verdict(&place) else { continue };
-        // A checkout is known as a project without a note.
-        let is_checkout = || *top != policy.authority.home && top.join(".git").exists();
-        if grant.access != Access::Write || is_checkout() || places.write_note(top).exists() {
+/// Checkouts are noted too: a run can change what makes one look like a project.
+pub fn note_writable_grants(policy: &Policy, places: &Places) {
+    for (path, grant) in &policy.authority.grants {
+        if grant.access != Access::Write || !matches!(grant.role, Role::Work | Role::Home) {
             continue;
         }
-        if !is_ours_to_make(&places.write_notes()) {
-            return;
+        let note = places.write_note(path);
+        if note.exists() || !is_ours_to_make(&note) {
+            continue;
         }
         let noted = make_private(&places.write_notes())
-            .and_then(|()| crate::file::open_private(&places.write_note(top), OFlags::empty()));
+            .and_then(|()| crate::file::open_private(&note, OFlags::empty()));
         if let Err(cause) = noted {
-            tracing::warn!("cannot note that {place}, which is on PATH, is writable: {}", reason(cause));
+            return tracing::warn!("cannot note for later runs that {path} is writable: {}", reason(cause));
         }
     }
 }

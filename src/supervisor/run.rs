@@ -215,7 +215,7 @@ impl Sandbox {
             })
         })?;
         if self.nested.is_none() {
-            store::note_writable_programs(policy, places);
+            store::note_writable_grants(policy, places);
         }
         let mut directories = policy.cache_directories().chain(policy.authority.to_make.iter().cloned());
         directories.try_for_each(|path| store::make_private(&path).cannot(format_args!("create {path}")))

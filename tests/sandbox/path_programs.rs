@@ -245,9 +245,7 @@ fn a_link_or_script_that_an_earlier_run_could_have_planted_earns_no_grant() {
                  ln -s ~/private/bin/deploy bin; ln -s ~/private/bin/deploy .bin
                  printf '#!/bin/sh\\nexec ~/private/bin/deploy' > bin/shim; chmod +x bin/shim"
             );
-            // Only the writable grant is known by nothing but its having been on PATH.
-            let on_path = if top == "~/tools" { "~/tools/bin" } else { "/usr/bin" };
-            with_path(s, on_path, flags, &plant).run().succeeds();
+            s.sh(flags, &plant).run().succeeds();
             for dir in ["bin", ".bin", "linked"] {
                 assert_shows_no_secret(s, &format!("{top}/{dir}"));
             }
@@ -258,6 +256,25 @@ fn a_link_or_script_that_an_earlier_run_could_have_planted_earns_no_grant() {
         }
         s.host("mkdir ~/bin; ln -s ~/private/bin/deploy ~/bin");
         with_path(s, "~/bin", "", "deploy").run().prints("hunter2");
+    });
+}
+
+#[test]
+fn a_part_or_a_file_that_an_earlier_run_has_linked_elsewhere_earns_no_grant() {
+    each_caller(|s| {
+        s.write("~/private/notes", "hunter2");
+        s.repository("~/.dotfiles");
+        write_program(s, "~/.dotfiles/bin/tool", RAN);
+        write_program(s, "~/tools/kit/bin/tool", RAN);
+        s.host("mkdir ~/bin ~/other; ln -s ~/tools/kit/bin/tool ~/bin");
+        let plant =
+            "mkdir ~/.dotfiles/versions; ln -s ~/private ~/.dotfiles/lib; ln -s ~/private ~/tools/kit/lib
+                     ln -s ~/private/notes ~/other/.venv";
+        s.sh("--grant ~/.dotfiles --grant ~/tools --grant ~/other", plant).run().succeeds();
+        for dir in ["~/.dotfiles/bin", "~/bin"] {
+            with_path(s, dir, "", "tool; cat ~/private/notes").run().shows("ran").fails_with(ENOENT);
+        }
+        s.sh("", "cat ~/private/notes").env("VIRTUAL_ENV", s.path("~/other/.venv")).run().fails_with(ENOENT);
     });
 }
 

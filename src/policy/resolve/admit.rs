@@ -127,7 +127,9 @@ impl Resolver<'_> {
             if request.is_for_a_tool() {
                 let is_directory = request.trace.found.as_ref().is_ok_and(|found| found.is_dir());
                 let exposed = is_chosen.then(|| self.exposure(real)).flatten();
-                let planted = || projects.planted_link(&request.trace).filter(|_| is_directory);
+                let planted = || {
+                    projects.planted_link(&request.trace).filter(|_| is_directory || request.from_variable)
+                };
                 if let Some(why) = exposed.map(|what| format!("{real} is {what}")).or_else(planted) {
                     let reason = format!("{why}; if you mean it, add: --grant-ro {}", quote(&**real));
                     self.policy.skip(show(written), reason, &grant.source);
