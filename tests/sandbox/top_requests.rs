@@ -91,13 +91,13 @@ fn a_key_answers_only_the_request_that_was_being_read() {
         screen.press("a");
         screen.shows(&format!("Request {harmless} no longer waits"));
         press_and_quit(&mut screen, "a");
-        assert_eq!(waiting(s), [precious.clone()]);
+        assert_eq!(waiting(s), [precious.as_str()]);
 
         // Neither a key that was typed ahead nor pasted text is an answer.
         screen.press(&format!("{TOP}\ra"));
         ready(&mut screen, &precious);
         press_and_quit(&mut screen, "a banana");
-        assert_eq!(waiting(s), [precious.clone()]);
+        assert_eq!(waiting(s), [precious.as_str()]);
 
         screen.press(&format!("{TOP}\r"));
         ready(&mut screen, &precious);
@@ -118,7 +118,7 @@ fn a_long_path_is_approved_only_once_all_of_it_is_shown() {
         screen.press(&format!("{TOP}\r"));
         assert!(ready(&mut screen, &id).contains("enlarge the terminal"));
         press_and_quit(&mut screen, "a");
-        assert_eq!(waiting(s), [id.clone()]);
+        assert_eq!(waiting(s), [id.as_str()]);
 
         screen.press(&format!("{TOP}\r"));
         screen.shows("enlarge the terminal");
