@@ -149,6 +149,8 @@ pub fn launch(
         proxy,
         listeners,
     };
+    // A sandbox with no command is one that lasts, and the spawner would keep a copy of our free pages too.
+    sandbox.launch.job.argv.is_empty().then(sys::process::trim_heap);
     match sandbox.spawn(supervisor, logs, &calls, Some(&descriptors))? {
         Ok(command) => sandbox.command = Some(command),
         // It has no first command.

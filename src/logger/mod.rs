@@ -41,6 +41,8 @@ pub fn main(
     let _ = init.send(&started, &[]);
     started.ok()?;
 
+    // We were forked with the supervisor's free pages, and may last for days.
+    crate::sys::process::trim_heap();
     let failures = supervisor.try_clone().ok()?;
     Tree::new(sinks, launch, held, [supervisor, init]).follow(&failures);
     Some(())

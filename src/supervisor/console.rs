@@ -180,6 +180,8 @@ impl Front for Console<'_> {
             Event::Started(_) => {
                 self.terminal = fds.try_into().ok();
                 self.announce().cannot("tell `start` that the sandbox is ready")?;
+                // What planning took would otherwise stay ours for as long as the sandbox lasts.
+                crate::sys::process::trim_heap();
             }
             // There is no shell to bring it back from Ctrl-Z.
             Event::Stopped(libc::SIGTSTP) => self.order(&Order::Signal(libc::SIGCONT, Target::Job)),
