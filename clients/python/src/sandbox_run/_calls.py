@@ -137,12 +137,16 @@ def start(options: Options, events: str | None) -> Call[str]:
     flags, policy = launch(cast(LaunchOptions, rest))
     flags += [f"--idle={duration(options['idle'])}"] if "idle" in options else []
     flags += [f"--events={events}"] if events else []
-    return Call(
-        ["start", "--policy=-", *flags],
-        name,
-        stdin=policy.encode(),
-        if_interrupted=lambda output: stop(name(output)) if output else None,
-    )
+    # `start` can be killed when the sandbox is up and its name not yet printed, so we choose the name.
+    # One that we are given could be another sandbox's.
+    own = None if any(flag.startswith("--name") for flag in flags) else os.urandom(4).hex()
+    flags += [f"--name={own}"] if own else []
+
+    def abandon(output: bytes) -> None:
+        if started := name(output) or own:
+            Call(["stop", started], nothing, ignores=NotRunning).run()
+
+    return Call(["start", "--policy=-", *flags], name, stdin=policy.encode(), if_interrupted=abandon)
 
 
 def stop(run: str) -> None:
