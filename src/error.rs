@@ -29,6 +29,8 @@ pub enum Kind {
     Mount,
     /// The run that was named has left no work.
     NoWork,
+    /// No pseudo-terminal could be made.
+    Terminal,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -13,7 +13,7 @@ use tracing_subscriber::registry::LookupSpan;
 
 use crate::error::Error;
 use crate::logger::lines::inert;
-use crate::supervisor::stderr;
+use crate::supervisor::{capacity, stderr};
 
 thread_local! {
     pub static JSON_ERRORS: Cell<bool> = const { Cell::new(false) };
@@ -21,6 +21,7 @@ thread_local! {
 
 /// Says why we end with the status of our own failure.
 pub fn fatal(error: &Error) {
+    let error = capacity::name_limit(error.clone());
     if JSON_ERRORS.get() { write_json(&error.to_json()) } else { tracing::error!("{error}") }
 }
 

@@ -12,7 +12,7 @@ use crate::policy::places::Places;
 use crate::protocol::log::{Denial, Denied};
 use crate::protocol::messages::Ending;
 use crate::supervisor::console::Detached;
-use crate::supervisor::{Needs, Outcome, diagnose, owner, parent, stderr};
+use crate::supervisor::{Needs, Outcome, capacity, diagnose, owner, parent, stderr};
 use crate::sys::signal;
 
 const UNSAVED: u8 = 123;
@@ -76,7 +76,9 @@ pub fn supervise(
             None => error!("out of memory: the kernel killed a process of the run"),
         }),
         Ending::CannotExec(errno) => Some(diagnose::exec(&argv[0], *errno, policy, &places)),
-        Ending::Broken(error) => Some(error!("the command was killed: {error}")),
+        Ending::Broken(error) => {
+            Some(error!("the command was killed: {}", capacity::name_limit(error.clone())))
+        }
         Ending::Exited(_) | Ending::Signalled(_) | Ending::Abandoned => None,
     };
     match (complaint, hint) {

@@ -28,7 +28,7 @@ impl Error {
             Kind::Namespaces | Kind::IdMap | Kind::FirstUse | Kind::ProcMount | Kind::OverlayMount => {
                 "unsupported"
             }
-            Kind::System | Kind::InitDied | Kind::Mount => "system",
+            Kind::System | Kind::InitDied | Kind::Mount | Kind::Terminal => "system",
         };
         json!({ "kind": kind, "errno": self.errno, "message": self.message, "remedy": self.remedy })
     }

@@ -2,16 +2,17 @@
 //!
 //! A mount falls off when its target is replaced by rename, as `git config` does. This runs in
 //! init because init cannot be stopped from inside, and sees each directory through the view.
+//!
+//! Directories are watched with dnotify, which costs a descriptor of our own for each. inotify would take
+//! one of the user's 128 instances for each sandbox, and leave none for editors and build tools.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap};
 use std::ffi::OsString;
 use std::io;
-use std::iter::repeat;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::mem::replace;
+use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::time::{Duration, Instant};
-
-use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 
 use super::listeners::descriptor_share;
 use crate::error::{Cannot, Result};
@@ -21,13 +22,15 @@ use crate::mounts::view::View;
 use crate::paths::RealPath;
 use crate::protocol::messages::Event;
 use crate::protocol::plan::{Action, Guard};
-use crate::sys::descriptor::path_of;
+use crate::sys::{descriptor, signal};
 
-/// How often we look where the user's inotify limits are used up.
+/// How often we look while some directory cannot be watched.
 const POLL: Duration = Duration::from_millis(250);
-/// Closing an inotify instance takes the kernel longer than all the rest of a short run: with one, a
-/// launch took 2.2 times as long. So at first we look often instead, and there is no time unwatched.
-const EARLY: (Duration, u32) = (Duration::from_millis(5), 10);
+/// The first look sets no watch, and the second comes this much later. So the shortest runs pay for none.
+const FIRST_WATCH: Duration = Duration::from_millis(5);
+
+/// Open directories, under their identities. Closing one ends its watch.
+type Watches = HashMap<(u64, u64), OwnedFd>;
 
 /// A parent's guards, under the identity of each directory above them. Names would not do: a sub-agent's
 /// plan can mount any of those directories anywhere.
@@ -36,11 +39,11 @@ pub type Inherited = HashMap<(u64, u64), HashMap<OsString, Option<Action>>>;
 #[derive(Default)]
 pub struct Guards {
     grants: Vec<Grant>,
-    /// Every name on the way to a guarded path. Changes to other names are ignored.
-    names: HashSet<OsString>,
-    inotify: Option<Inotify>,
-    looks: u32,
-    /// When to look, whatever inotify says.
+    watches: Watches,
+    /// Receives the SIGIO by which a watch tells of a change. It does not say to which name.
+    pub changes: Option<signal::Queue>,
+    has_polled: bool,
+    /// When to look, whatever the watches say.
     pub due: Option<Instant>,
 }
 
@@ -65,7 +68,6 @@ impl Guards {
     /// Takes on more guards. They are looked at in the next [`Self::check`].
     pub fn add(&mut self, guards: &[Guard], view: &View) -> Result<()> {
         for Guard { grant, paths } in guards {
-            self.names.extend(paths.iter().flat_map(|(path, _)| path.iter().map(OsString::from)));
             let root = (self.grants.len() < descriptor_share(256)).then(|| open(&view.root, grant));
             let root = root.transpose().cannot(format_args!("watch the guards in {grant}"))?;
             let state = |action: &Option<_>| if action.is_some() { State::Present } else { State::Absent };
@@ -79,7 +81,7 @@ impl Guards {
     pub fn for_child(&self, view: &View) -> Inherited {
         let mut inherited = Inherited::new();
         for Grant { path: grant, root, guarded } in &self.grants {
-            let pairs = guarded.iter().flat_map(|it| repeat(it).zip(it.0.ancestors().skip(1)));
+            let pairs = guarded.iter().flat_map(|it| std::iter::repeat(it).zip(it.0.ancestors().skip(1)));
             for ((path, action, _), above) in pairs.filter(|((_, action, _), _)| action.is_some()) {
                 let Ok(directory) = open_in(view, grant, root, above) else { continue };
                 let paths = inherited.entry(identity(&directory).unwrap_or_default()).or_default();
@@ -101,42 +103,42 @@ impl Guards {
         Ok(())
     }
 
-    pub fn source(&self) -> Option<BorrowedFd<'_>> {
-        self.inotify.as_ref().map(AsFd::as_fd)
-    }
-
-    /// Looks again if it is time, or if something happened to a name that matters. An error means that
-    /// a guard may be off.
+    /// Looks again if it is time, or if a watched directory has changed. An error means that a guard may
+    /// be off.
     pub fn check(&mut self, view: &View) -> Result<Vec<Event>> {
-        let changes =
-            self.inotify.as_ref().and_then(|inotify| inotify.read_events().ok()).unwrap_or_default();
-        let matters =
-            changes.iter().any(|change| change.name.as_ref().is_none_or(|name| self.names.contains(name)));
-        let mut events = Vec::new();
-        if !matters && self.due.is_none_or(|due| due > Instant::now()) {
+        let (is_due, mut events) = (self.due.take_if(|due| *due <= Instant::now()).is_some(), Vec::new());
+        if !self.changes.iter().any(signal::Queue::discard) && !is_due {
             return Ok(events);
         }
-        self.looks = self.looks.saturating_add(1);
-        if self.inotify.is_none() && self.looks > EARLY.1 {
-            self.inotify = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK).ok();
+        // Watch first and look second, so that nothing happens unseen in between.
+        if self.changes.is_none() {
+            self.changes = Some(signal::Queue::new(signal::Set::of(&[libc::SIGIO])).cannot("receive SIGIO")?);
+            self.due = Some(Instant::now() + FIRST_WATCH);
+        } else if let Err(error) = self.watch(view) {
+            self.due = Some(Instant::now() + POLL);
+            events.extend((!replace(&mut self.has_polled, true)).then_some(Event::Polling(error)));
         }
-        self.due = None;
         for Grant { path: grant, root, guarded } in &mut self.grants {
-            let open = |within: &Path| open_in(view, grant, root, within);
-            // Watch first and look second, so that nothing happens unseen in between.
-            let parents: BTreeSet<&Path> =
-                guarded.iter().flat_map(|(path, ..)| path.ancestors().skip(1)).collect();
-            let watches_all = |inotify| parents.iter().all(|parent| watch(inotify, open(parent)));
-            if !self.inotify.as_ref().is_some_and(watches_all) {
-                self.due = Some(Instant::now() + if self.looks > EARLY.1 { POLL } else { EARLY.0 });
-            }
             for (within, action, state) in guarded {
                 let path = grant.join(&within);
-                let event = renew(view, open(within), action.as_ref(), state, &path);
+                let event = renew(view, open_in(view, grant, root, within), action.as_ref(), state, &path);
                 events.extend(event.cannot(format_args!("keep {path} guarded"))?);
             }
         }
         Ok(events)
+    }
+
+    /// Watches the directories that are on the way to a guarded path now, as many as it can, and no others.
+    fn watch(&mut self, view: &View) -> Result<()> {
+        let (mut before, mut outcome) = (std::mem::take(&mut self.watches), Ok(()));
+        for Grant { path: grant, root, guarded } in &self.grants {
+            // Parents come first, so we hear of a directory that is replaced after we have opened it.
+            for parent in BTreeSet::from_iter(guarded.iter().flat_map(|it| it.0.ancestors().skip(1))) {
+                let added = add_watch(open_in(view, grant, root, parent), &mut before, &mut self.watches);
+                outcome = outcome.and(added.cannot(format_args!("watch {}", grant.join(parent))));
+            }
+        }
+        outcome
     }
 }
 
@@ -144,14 +146,17 @@ fn open_in(view: &View, grant: &RealPath, root: &Option<OwnedFd>, within: &Path)
     root.as_ref().map_or_else(|| open(&view.root, &grant.join(within)), |it| open(it, &RealPath::new(within)))
 }
 
-/// Returns whether we shall hear of changes in `directory`, or of its coming within reach.
-fn watch(inotify: &Inotify, directory: io::Result<OwnedFd>) -> bool {
-    use AddWatchFlags as Flags;
-    let changes = Flags::IN_CREATE | Flags::IN_MOVE | Flags::IN_DELETE | Flags::IN_ATTRIB;
-    match directory.map_err(|cause| cause.raw_os_error()) {
-        Ok(directory) => inotify.add_watch(path_of(&directory).as_str(), changes).is_ok(),
-        Err(cause) => matches!(cause, Some(libc::ENOENT | libc::ENOTDIR | libc::ELOOP | libc::EACCES)),
-    }
+/// Succeeds if we shall hear of changes in `directory`, or of its coming within reach.
+fn add_watch(directory: io::Result<OwnedFd>, before: &mut Watches, now: &mut Watches) -> io::Result<()> {
+    const OUT_OF_REACH: [i32; 4] = [libc::ENOENT, libc::ENOTDIR, libc::ELOOP, libc::EACCES];
+    // This fails for what is no directory, and for one that the command cannot pass either.
+    let (directory, count) = match directory.and_then(|it| open(&it, &RealPath::new("/"))) {
+        Err(cause) if OUT_OF_REACH.contains(&cause.raw_os_error().unwrap_or_default()) => return Ok(()),
+        opened => (opened?, now.len()),
+    };
+    let (id, full) = (identity(&directory)?, io::Error::from_raw_os_error(libc::EMFILE));
+    let new = || if count < descriptor_share(u64::MAX) { descriptor::watch(&directory) } else { Err(full) };
+    before.remove(&id).or_else(|| now.remove(&id)).map_or_else(new, Ok).map(|it| drop(now.insert(id, it)))
 }
 
 fn renew(
@@ -169,7 +174,7 @@ fn renew(
         Err((Some(libc::EACCES), _)) => return Ok(None),
         Err((_, cause)) => return Err(cause),
     };
-    let before = std::mem::replace(state, now);
+    let before = replace(state, now);
     Ok(match (target, action) {
         (None, _) => (now == State::Diverted && before != now).then(|| Event::Diverted(path.clone())),
         (Some(_), None) => (before != now).then(|| Event::Appeared(path.clone())),

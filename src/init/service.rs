@@ -121,7 +121,8 @@ impl Service<'_> {
         self.logs.flush();
         let Sandbox { signals, guards, listeners, children, parent, spawner, .. } = &self.sandbox;
         let channels = [&self.supervisor.channel].into_iter().chain(parent).chain(spawner).map(AsFd::as_fd);
-        let sources = channels.chain([signals.as_fd()]).chain(guards.source()).chain(listeners.sources());
+        let queues = [signals].into_iter().chain(&guards.changes).map(AsFd::as_fd);
+        let sources = channels.chain(queues).chain(listeners.sources());
         let mut fds: Vec<_> = sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         fds.extend(children.interests().chain(self.supervisor.interest()).chain(self.logs.interests()));
         poll::wait(

@@ -111,11 +111,12 @@ pub fn launch(
 
     descriptors.iter().for_each(|(_, fd)| ruleset.allow_reopening(fd.as_fd()));
     let pty = launch.job.terminal.as_ref().map(|spec| Pty::open(spec, &mut descriptors));
-    let pty = pty.transpose().cannot("open a terminal")?;
+    let pty = pty.transpose().cannot_at(Kind::Terminal, "open a terminal")?;
     pty.iter().try_for_each(|pty| ruleset.allow(pty.follower.as_fd(), Rights::Use))?;
     // We were forked with what our supervisor ignores, and sub-agents must not inherit that.
     launch.job.inheritance.ignored.iter().for_each(|number| sys::signal::set_ignored(number, false));
-    let signals = signal::Queue::new(signal::Set::ALL).cannot("receive signals")?;
+    // SIGIO is for the guards.
+    let signals = signal::Queue::new(signal::Set::ALL.without(&[libc::SIGIO])).cannot("receive signals")?;
     // The supervisor has been writing the run's record meanwhile.
     let Some((Order::Ready, _)) = supervisor.wait(None) else { return Ok(Err(Ending::Abandoned)) };
     let notes = logs.confirm(deadline)?;

@@ -89,6 +89,8 @@ pub enum Event {
     Used(Usage),
     /// No process is left. An error means that the command never started.
     Ended(Result<Ending>),
+    /// Why init looks at the guards only from time to time. It says so once.
+    Polling(Error),
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]

@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use rustix::process::{Pid, WaitOptions};
 
 use super::command;
-use crate::error::{Cannot, Result, error};
+use crate::error::{Cannot, Kind, Result, error};
 use crate::init::command::Confined;
 use crate::init::tree;
 use crate::protocol::blob;
@@ -82,7 +82,7 @@ fn run(sandbox: &Confined<'_>, exec: Exec, fds: Vec<OwnedFd>, client: &mut Outbo
         .as_ref()
         .map(|spec| Pty::open(spec, &mut descriptors).and_then(|pty| spec.apply(&pty.follower).map(|()| pty)))
         .transpose()
-        .cannot("open a terminal")?;
+        .cannot_at(Kind::Terminal, "open a terminal")?;
 
     let (first, directory) =
         (&sandbox.launch.job, sandbox.launch.plan.working_dir.join_or_replace(&exec.directory));
@@ -178,7 +178,7 @@ fn discard(mut streams: Vec<OwnedFd>) {
             is_ready.next() != Some(true)
                 || matches!(rustix::io::read(stream, &mut buffer), Ok(1..) | Err(Errno::AGAIN))
         });
-        signals.iter().for_each(signal::Queue::discard);
+        signals.as_ref().map(signal::Queue::discard);
         while let Ok(Some(_)) = rustix::process::wait(WaitOptions::NOHANG) {}
     }
 }

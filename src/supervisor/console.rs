@@ -10,7 +10,7 @@ use rustix::net::SocketFlags;
 use rustix::termios::{Winsize, tcgetwinsize, tcsetwinsize};
 
 use super::job_control::{FORWARDED, Front};
-use crate::error::{Cannot, Result};
+use crate::error::{Cannot, Kind, Result};
 use crate::protocol::channel::{Channel, Incoming};
 use crate::protocol::console::{MAX_CLIENTS, News, Request};
 use crate::protocol::messages::{Event, Order, Target};
@@ -36,7 +36,7 @@ pub struct Detached {
 pub fn new_terminal() -> Result<Spec> {
     let modes = open_device("/dev/ptmx", OFlags::RDWR)
         .and_then(Modes::of)
-        .cannot("open a terminal for the command")?;
+        .cannot_at(Kind::Terminal, "open a terminal for the command")?;
     Ok(Spec {
         modes: Modes { input: modes.input | libc::IUTF8, ..modes },
         size: [24, 80, 0, 0],

@@ -7,6 +7,7 @@ use std::path::Path;
 
 use rustix::fs::FileType;
 
+use super::capacity;
 use crate::error::{Error, Kind, error, reason};
 use crate::paths::RealPath;
 use crate::policy::places::Places;
@@ -44,6 +45,10 @@ fn container_filter() -> Option<Error> {
 pub fn launch(error: Error, policy: &Policy) -> Error {
     let is_denied = matches!(error.errno, Some(libc::EPERM | libc::EACCES | libc::ENOSYS));
     match (error.kind, error.errno) {
+        (Kind::Namespaces, Some(libc::EAGAIN)) => error,
+        (Kind::FirstUse | Kind::ProcMount | Kind::OverlayMount | Kind::Mount, Some(libc::ENOSPC)) => {
+            capacity::mounts(error)
+        }
         (Kind::Namespaces, _) => or_weaker(namespaces(error.errno).unwrap_or(error)),
         (Kind::IdMap, _) => or_weaker(apparmor().unwrap_or_else(|| {
             error.remedy("/proc must be mounted writable, and a root caller needs CAP_SETFCAP")
@@ -75,14 +80,12 @@ pub fn launch(error: Error, policy: &Policy) -> Error {
 }
 
 fn namespaces(errno: Option<i32>) -> Option<Error> {
-    let limit = ["user", "mnt", "pid", "ipc", "uts", "cgroup", "net"]
-        .map(|kind| format!("user.max_{kind}_namespaces"));
+    let limit = capacity::NAMESPACES.map(|(name, _)| name);
     match errno {
         Some(libc::ENOSPC) => Some(match limit.iter().find(|name| sysctl(name).as_deref() == Some("0")) {
             Some(name) => error!("namespaces are turned off by the sysctl {name}")
                 .remedy(format!("have {name} raised above 0")),
-            None => error!("the limit on namespaces is reached")
-                .remedy("end some sandboxes, or raise the sysctls user.max_*_namespaces"),
+            None => capacity::namespaces(),
         }),
         Some(libc::EPERM) if sysctl("kernel.unprivileged_userns_clone").as_deref() == Some("0") => Some(
             error!(

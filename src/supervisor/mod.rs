@@ -7,6 +7,7 @@
 mod alerts;
 mod approver;
 mod asking;
+pub mod capacity;
 pub mod console;
 mod denials;
 pub mod descriptors;

@@ -139,6 +139,7 @@ impl Supervisor<'_, '_> {
             Event::Diverted(path) => self.reporter.warn([format!(
                 "a link has appeared on the way to {path}, and what it leads to is not guarded; check it before you trust it"
             )]),
+            Event::Polling(why) => self.reporter.warn([super::capacity::polling(why)]),
             Event::Dropped(count) => self.reporter.warn([format!("{count} reports of the sandbox's init were lost")]),
             Event::Stopped(_) | Event::Continued | Event::Stopping | Event::Ended(_) => self.job.hear(&event, fds)?,
         }

@@ -1,4 +1,4 @@
-//! Descriptors known by number: those that a new process keeps.
+//! Descriptors: those that a new process keeps, and the calls on one that no crate of ours has.
 
 use std::io;
 use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd, RawFd};
@@ -45,6 +45,15 @@ pub(super) fn close_all_but(kept: &[RawFd]) -> io::Result<()> {
     close_range(first, u32::MAX, 0)?;
     reserve_closed_stdio();
     Ok(())
+}
+
+/// We get SIGIO whenever an entry of `directory` is made, removed, renamed or has its attributes changed,
+/// until the returned descriptor is closed.
+pub fn watch(directory: &OwnedFd) -> io::Result<OwnedFd> {
+    // DN_CREATE, DN_DELETE, DN_ATTRIB and DN_MULTISHOT. The first two include renames.
+    let (watch, changes) = (std::fs::File::open(path_of(directory))?, 0x4 | 0x8 | 0x20 | 0x8000_0000_u64);
+    // SAFETY: F_NOTIFY takes an integer and touches no memory.
+    check(unsafe { libc::fcntl(watch.as_raw_fd(), libc::F_NOTIFY, changes) }).map(|_| watch.into())
 }
 
 /// A name that leads to the very file behind `fd`, for calls that take no descriptor.

@@ -77,9 +77,9 @@ impl Queue {
         Ok(Self(unsafe { OwnedFd::from_raw_fd(fd as i32) }))
     }
 
-    /// Drops one signal, for a caller that only wanted to be woken.
-    pub fn discard(&self) {
-        let _ = rustix::io::read(self, &mut [0u8; size_of::<libc::signalfd_siginfo>()]);
+    /// Drops one signal, for a caller that only wanted to be woken. Returns whether there was one.
+    pub fn discard(&self) -> bool {
+        rustix::io::read(self, &mut [0u8; size_of::<libc::signalfd_siginfo>()]).is_ok()
     }
 }
 

@@ -24,15 +24,8 @@ impl Holdings {
         let status = read("status");
         let field = |name| status.lines().find_map(|line| line.strip_prefix(name)).unwrap();
         assert!(field("NSpid:").ends_with("\t1"), "{status}");
-        // That one is opened a moment after the start, whatever the children do.
-        let is_not_the_watch =
-            |fd: &fs::DirEntry| !fs::read_link(fd.path()).is_ok_and(|to| to.ends_with("anon_inode:inotify"));
         Self {
-            descriptors: fs::read_dir(format!("/proc/{init}/fd"))
-                .unwrap()
-                .flatten()
-                .filter(is_not_the_watch)
-                .count(),
+            descriptors: fs::read_dir(format!("/proc/{init}/fd")).unwrap().count(),
             mounts: read("mountinfo").lines().count(),
             processes: tree.len(),
             memory_kb: field("RssAnon:").trim_end_matches("kB").trim().parse().unwrap(),

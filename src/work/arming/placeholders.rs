@@ -130,6 +130,10 @@ fn lock_shared(directory: &OwnedFd) -> io::Result<()> {
 
 /// It gets its name last, because the host's git fails on a `commondir` that is still empty.
 fn make_file(directory: &OwnedFd, name: &str, text: &[u8]) -> io::Result<()> {
+    // Even a file without a name would wake every run that watches the directory.
+    if statat(directory, name, AtFlags::SYMLINK_NOFOLLOW).is_ok() {
+        return Ok(());
+    }
     let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
     let mut file = File::from(rustix::fs::openat(directory, ".", flags, Mode::from_raw_mode(0o644))?);
     file.write_all(text)?;
