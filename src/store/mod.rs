@@ -28,7 +28,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use rustix::fs::{AtFlags, CWD, FlockOperation, Mode, RenameFlags, flock, mkdirat};
 use rustix::io::Errno;
@@ -56,6 +56,10 @@ pub const HAS_INBOX: &str = "has-inbox";
 
 /// In the store, what the hook for Claude Code remembers.
 pub const CLAUDE: &str = "claude";
+
+/// How many runs, and how many sessions, a launch looks at, so that its time does not grow with their number.
+/// One that it passes over counts as live until a later sweep, or until its name is asked for.
+const SWEPT_BY_A_LAUNCH: usize = 32;
 
 pub struct Store {
     pub path: RealPath,
@@ -128,7 +132,7 @@ impl Store {
     ///
     /// It sweeps first, so that this run's home files start from what a killed run had changed.
     pub fn begin(&self, name: Option<&str>, overlay: Option<&RealPath>) -> Result<Run> {
-        self.sweep_and_report();
+        self.sweep(SWEPT_BY_A_LAUNCH);
         let action = format_args!("create a directory in {}/runs", self.path);
         // Another process's sweep may hold the lock of a dead run, so a taken name gets a few tries.
         for _ in 0..50 {
@@ -288,8 +292,13 @@ impl Store {
 
     /// Finishes the runs whose supervisor was killed, and the sessions that are over.
     pub fn sweep_and_report(&self) {
-        self.sweep_sessions();
-        for name in self.names().inspect_err(|error| tracing::warn!("{error}")).unwrap_or_default() {
+        self.sweep(usize::MAX);
+    }
+
+    /// The same, among at most this many of each.
+    fn sweep(&self, most: usize) {
+        self.sweep_sessions(most);
+        for name in some_of(self.names(), most) {
             let finished = match self.lock_abandoned(&name) {
                 Ok(Some(run)) => self.finish_abandoned(run),
                 // What is not a directory is not a run.
@@ -324,6 +333,17 @@ fn is_still_at(directory: impl AsFd, parent: impl AsFd, name: impl rustix::path:
         Err(Errno::NOENT) => Ok(false),
         found => Ok(found?.st_ino == rustix::fs::fstat(directory)?.st_ino),
     }
+}
+
+/// At most `most` of `names`, from a different start each time.
+fn some_of(names: Result<Vec<String>>, most: usize) -> Vec<String> {
+    let mut names = names.inspect_err(|error| tracing::warn!("{error}")).unwrap_or_default();
+    if names.len() > most {
+        let start = UNIX_EPOCH.elapsed().unwrap_or_default().subsec_micros() as usize % names.len();
+        names.rotate_left(start);
+        names.truncate(most);
+    }
+    names
 }
 
 fn run_names_in(directory: &OwnedFd) -> Result<Vec<String>, Errno> {

@@ -16,7 +16,7 @@ use std::time::{Duration, SystemTime};
 use rustix::fs::{AtFlags, CWD, FlockOperation, Mode, OFlags, RenameFlags, flock};
 use rustix::io::Errno;
 
-use super::{Store, is_still_at, make_private, open_directory, run_names_in};
+use super::{Store, is_still_at, make_private, open_directory, run_names_in, some_of};
 use crate::error::{Cannot, Result};
 use crate::paths::RealPath;
 
@@ -27,7 +27,8 @@ pub(super) const IN_USE: &str = "in-use";
 
 /// Holds the shared lock.
 pub struct Session {
-    _directory: File,
+    name: String,
+    directory: File,
 }
 
 impl Store {
@@ -58,12 +59,12 @@ impl Store {
         if is_first {
             describe(&path)?;
         }
-        Ok(Session { _directory: directory })
+        Ok(Session { name: name.to_owned(), directory })
     }
 
-    pub fn leave_session(&self, session: Session) {
-        drop(session);
-        self.sweep_sessions();
+    pub fn leave_session(&self, Session { name, directory }: Session) {
+        drop(directory);
+        self.end_if_over(name).unwrap_or_else(|error| tracing::warn!("{error}"));
     }
 
     /// Ends the sessions whose names `is_meant`, each as soon as no run uses it. Returns whether there was one.
@@ -76,13 +77,12 @@ impl Store {
                 .and_then(|directory| directory.map(|directory| directory.set_modified(STOPPED)).transpose());
             found |= stopped.cannot(format_args!("end the session in {path}"))?.is_some();
         }
-        self.sweep_sessions();
+        self.sweep_sessions(usize::MAX);
         Ok(found)
     }
 
-    pub(super) fn sweep_sessions(&self) {
-        let names = self.session_names().inspect_err(|error| tracing::warn!("{error}"));
-        for name in names.unwrap_or_default() {
+    pub(super) fn sweep_sessions(&self, most: usize) {
+        for name in some_of(self.session_names(), most) {
             self.end_if_over(name).unwrap_or_else(|error| tracing::warn!("{error}"));
         }
     }
@@ -97,7 +97,7 @@ impl Store {
                 return Ok(None);
             }
             match rustix::fs::renameat_with(CWD, &*path, &self.runs, &name, RenameFlags::NOREPLACE) {
-                // A run has the same name. The sweep after its end tries again.
+                // A run has the same name. A sweep after its end tries again.
                 Err(Errno::EXIST) => Ok(None),
                 moved => Ok(moved.map(|()| Some(directory))?),
             }

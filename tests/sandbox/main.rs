@@ -21,6 +21,7 @@ mod asking;
 mod asking_guards;
 mod asking_hosts;
 mod asking_programs;
+mod capacity;
 mod ceiling;
 mod check;
 mod check_within;
