@@ -27,14 +27,12 @@ impl Service<'_> {
 
     /// Those inside may learn their own policy, and see, enter and stop what they have started.
     fn answer_call(&mut self, call: Call, caller: Channel, side: Side, fds: Vec<OwnedFd>) {
-        let children = &mut self.sandbox.children;
+        let (children, policy) = (&mut self.sandbox.children, self.sandbox.policy.as_fd());
         match (call, side) {
             (Call::PolicyOf(route), _) if !route.is_empty() => {
                 children.pass_down(&route, Call::PolicyOf, &caller, &[])
             }
-            (Call::Policy | Call::PolicyOf(_), _) => {
-                drop(caller.send(&Reply::Policy, &[self.sandbox.policy.as_fd()]))
-            }
+            (Call::Policy | Call::PolicyOf(_), _) => drop(caller.send(&Reply::Policy, &[policy])),
             (Call::Start(request), Side::Inside) => children.enqueue(request, caller, &self.sandbox.bounds),
             (Call::Refused(denial), Side::Inside) => {
                 self.logs.write(Entry::Denied(Denial { kind: Denied::Subagent, ..denial }));
@@ -56,9 +54,7 @@ impl Service<'_> {
                 children.dismiss(&route);
                 children.pass_down(&route, Call::Stop, &caller, &[]);
             }
-            (Call::Exec(route), _) if !route.is_empty() => {
-                children.pass_down(&route, Call::Exec, &caller, &[])
-            }
+            (Call::Exec(to), _) if !to.is_empty() => children.pass_down(&to, Call::Exec, &caller, &[]),
             (Call::Exec(route), Side::Above) => {
                 let passed = self.sandbox.spawner.as_ref().ok_or_else(|| error!("it is stopping"));
                 let passed = passed

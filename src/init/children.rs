@@ -119,11 +119,8 @@ impl Children {
         // `supervisor` is never closed but by exiting, which waits for no descriptor that is queued in it.
         let child = || {
             let Some((Order::Ready, _)) = supervisor.wait(Some(Instant::now() + OFFER)) else { return 0 };
-            let run = || {
-                supervisor
-                    .try_clone()
-                    .map_or(1, |own| super::run(*config, own, request.own_network, Some(parent)))
-            };
+            let become_init = |own| super::run(*config, own, request.own_network, Some(parent));
+            let run = || supervisor.try_clone().map_or(1, become_init);
             if !request.has_overlay {
                 return run();
             }
@@ -146,10 +143,8 @@ impl Children {
     pub fn describe(&self, route: &Route, caller: &Channel) {
         let to = |name: &str| [&route[..], &[name.to_owned()]].concat();
         let _ = self.pass_on(caller, |name| Ok(Some((Call::Describe(to(name)), Vec::new()))));
-        let mut waiting = Vec::new();
-        for (Request { name, description, .. }, _) in &self.waiting {
-            waiting.push(Description { route: to(name), pid: None, ..description.clone() });
-        }
+        let row = |it: &Request| Description { route: to(&it.name), pid: None, ..it.description.clone() };
+        let waiting: Vec<_> = self.waiting.iter().map(|(request, _)| row(request)).collect();
         // In one message, because the connection has room for only a few hundred.
         if !waiting.is_empty() {
             let _ = blob::pack(&waiting).and_then(|all| caller.send(&Reply::Queued, &[all.as_fd()]));

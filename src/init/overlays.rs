@@ -23,16 +23,13 @@ pub fn run_over(supervisor: &Channel, kept: &[RawFd], init: impl FnOnce() -> u8)
     let Some((Order::Overlays(overlays), _)) = supervisor.wait(None) else { return Err(malformed()) };
     for [path, upper, work] in &overlays {
         // An overlay would show what is under the guards in these two as well. The store has none.
-        (upper.starts_with(INSIDE_STATE) && work.starts_with(INSIDE_STATE))
-            .then_some(())
-            .ok_or_else(malformed)?;
+        let is_in_store = upper.starts_with(INSIDE_STATE) && work.starts_with(INSIDE_STATE);
+        is_in_store.then_some(()).ok_or_else(malformed)?;
         let mounted = open_root().and_then(|root| overlay::mount(&root, path, upper, work));
         mounted.cannot_at(Kind::OverlayMount, format_args!("mount an overlay on {path}"))?;
     }
     let pid = sys::process::fork(NAMESPACES, kept, init).cannot_at(Kind::Namespaces, "create namespaces")?;
-    while waitpid(Some(pid), WaitOptions::UNTRACED)
-        .is_ok_and(|news| news.is_some_and(|(_, status)| status.stopped()))
-    {
+    while matches!(waitpid(Some(pid), WaitOptions::UNTRACED), Ok(Some((_, status))) if status.stopped()) {
         let _ = kill_process(pid, Signal::CONT);
     }
     Ok(())

@@ -90,10 +90,8 @@ impl Service<'_> {
         }
         match self.supervisor.channel.receive_plain() {
             Incoming::Message(Order::Signal(number, target), _) => {
-                self.sandbox
-                    .command
-                    .iter()
-                    .for_each(|&pid| target.send(number, pid, self.sandbox.terminal.as_ref()));
+                let Sandbox { command, terminal, .. } = &self.sandbox;
+                command.iter().for_each(|&pid| target.send(number, pid, terminal.as_ref()));
             }
             Incoming::Message(Order::Stop, _) => self.ask_tree_to_end(),
             Incoming::Message(Order::GrantPlanned(planned), _) => self.finish_grant(planned),
@@ -125,10 +123,8 @@ impl Service<'_> {
         let sources = channels.chain(queues).chain(listeners.sources());
         let mut fds: Vec<_> = sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         fds.extend(children.interests().chain(self.supervisor.interest()).chain(self.logs.interests()));
-        poll::wait(
-            &mut fds,
-            [self.deadline, guards.due, self.respawn.as_ref().map(|next| next.0)].into_iter().flatten().min(),
-        );
+        let times = [self.deadline, guards.due, self.respawn.as_ref().map(|next| next.0)];
+        poll::wait(&mut fds, times.into_iter().flatten().min());
     }
 
     /// Collects every process that has ended. Returns the command's ending if it is among them.
@@ -159,9 +155,8 @@ impl Service<'_> {
     fn keep_deadline(&mut self) -> Option<Ending> {
         self.deadline.take_if(|deadline| *deadline <= Instant::now())?;
         if self.sandbox.spawner.is_none() {
-            return Some(
-                self.sandbox.command.map_or(Ending::Exited(0), |_| Ending::Signalled(libc::SIGKILL)),
-            );
+            let killed = self.sandbox.command.map(|_| Ending::Signalled(libc::SIGKILL));
+            return killed.or(Some(Ending::Exited(0)));
         }
         self.timed_out = true;
         self.ask_tree_to_end();

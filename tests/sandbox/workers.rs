@@ -169,6 +169,24 @@ fn a_workers_overlay_keeps_its_parents_guards() {
 }
 
 #[test]
+fn a_workers_overlay_has_nothing_under_its_parents_guards() {
+    each_caller(|s| {
+        for file in ["deep/secret", "vault/key"] {
+            s.write(file, "hidden");
+        }
+        s.write("deep/open", "open");
+        s.host("chmod 750 deep");
+        s.write("overlay.py", include_str!("../fixtures/lent_overlay.py"));
+        s.needs(PYTHON);
+        // Only with a rule above the overlay does Landlock let the parent use it.
+        let flags = "--grant ~/projects --hide deep/secret --hide vault";
+        s.sh(flags, &format!("{PYTHON} overlay.py"))
+            .run()
+            .prints("deep 750\nrenamed open: 'open'\nrenamed secret: ''");
+    });
+}
+
+#[test]
 fn a_third_overlay_is_refused_by_name() {
     each_caller(|s| {
         let mut shell = s.shell("--cow");
