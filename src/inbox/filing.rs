@@ -47,6 +47,10 @@ impl Inbox<'_> {
         let key = known.unwrap_or_else(|| self.askers.last_key_value().map_or(0, |(key, _)| key + 1));
         let same = self.entries.iter().position(|entry| entry.asker == key && entry.asked.want == want);
         if let Some(index) = same.filter(|&index| stands(&self.entries[index], automatic)) {
+            // One of the proxy's becomes the agent's own, and so makes room for the proxy to file another.
+            if self.entries[index].answer.is_none() && self.entries[index].automatic && !automatic {
+                self.check_room(key, automatic)?;
+            }
             let entry = &mut self.entries[index];
             if entry.answer.is_none() {
                 entry.count += 1;

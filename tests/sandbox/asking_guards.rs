@@ -199,3 +199,53 @@ fn the_ceiling_bounds_every_answer() {
         under(s, &naming, "$RUNNER --approver /bin/true -- echo started").prints("started");
     });
 }
+
+#[test]
+fn a_tree_has_a_limit_on_its_requests() {
+    each_caller(|s| {
+        let team = Team::new(s, "");
+        for name in (1..=8).map(|number| format!("dev{number}")) {
+            team.hire("team", &name, "");
+            team.sh(&name, "for n in $(seq 32); do sandbox-run ask --grant /srv/$n; done")
+                .exits(2)
+                .is_quiet();
+        }
+        let requests = team.requests();
+        assert_eq!(requests.len(), 256);
+        team.sh("team", "sandbox-run ask --grant /srv/1").is_refused(&["256 requests", "its sub-agents"]);
+        team.host(&format!("refuse {}", id(&requests[0]))).succeeds();
+        team.ask("team", "--grant /srv/1");
+    });
+}
+
+#[test]
+fn a_sandbox_has_a_limit_on_the_processes_that_wait_for_an_answer() {
+    each_caller(|s| {
+        let team = Team::new(s, "");
+        team.hire("team", "dev", "");
+        let script = "echo ready; for n in $(seq 64); do sandbox-run ask --grant /srv --wait 5m & done; wait";
+        let waiting = team.command("team", script).start();
+        assert!(eventually(|| team.request("/srv")["count"] == 64));
+        let wait = "sandbox-run ask --grant /srv --wait 10ms";
+        team.sh("team", wait).is_refused(&["64 processes"]);
+        team.sh("dev", wait).exits(2);
+        team.host(&format!("refuse {}", id(&team.request("/srv")))).succeeds();
+        assert_eq!(waiting.finish().succeeds().stdout.matches("refused").count(), 64);
+        team.sh("team", wait).exits(2);
+    });
+}
+
+#[test]
+fn a_caller_has_a_limit_on_the_changes_that_are_under_way() {
+    each_caller(|s| {
+        let mut team = Team::new(s, "--allow-host *.test");
+        let runner = json(team.top.run("sandbox-run start --json --name dev").succeeds())["pid"].clone();
+        // A change waits for the sub-agent's runner, which goes on once one has been refused.
+        let script = format!(
+            "kill -STOP {runner}; for n in $(seq 17); do \
+             (sandbox-run -q grant dev --deny-host $n.test && echo done || kill -CONT {runner}) & done; wait"
+        );
+        team.top.run(&script).prints(&"done\n".repeat(16)).says("16 changes are under way");
+        team.top.run("sandbox-run grant dev --deny-host 18.test").succeeds();
+    });
+}

@@ -153,3 +153,15 @@ fn grant_changes_the_hosts_of_a_live_run() {
         team.host("grant open --deny-host api.test").is_refused(&["--net proxy"]);
     });
 }
+
+#[test]
+fn asking_for_a_host_that_the_proxy_has_filed_counts_towards_the_limit() {
+    each_caller_online(|_, net| {
+        let team = team(net, "--allow-host api.test");
+        team.sh("team", &format!("{}; {}", get("a.test"), get("b.test"))).prints("403403");
+        team.request("b.test:80");
+        team.sh("team", "for n in $(seq 31); do sandbox-run ask --grant /srv/$n; done").exits(2).is_quiet();
+        team.ask("team", "--allow-host a.test:80");
+        team.sh("team", "sandbox-run ask --allow-host b.test:80").is_refused(&["32 requests"]);
+    });
+}
