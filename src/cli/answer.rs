@@ -15,15 +15,16 @@ use crate::text::show;
 
 #[derive(clap::Args)]
 pub struct Approve {
-    /// As `requests` shows it
+    /// The request's ID, as `requests` shows it
     id: String,
-    /// The request's path. A key store, or a system directory, is granted only if it is named here
+    /// The requested path. You must repeat it here to approve a sensitive one, such as ~/.ssh or a system
+    /// directory
     #[arg(value_hint = clap::ValueHint::AnyPath)]
     path: Option<PathBuf>,
-    /// Grant a path read-only, though more was asked for
+    /// Give the path read-only, even if the request was to write
     #[arg(long)]
     ro: bool,
-    /// Also add it to this profile of yours, for later runs
+    /// Also add the path or host to this profile, for later runs
     #[arg(long, value_name = "PROFILE")]
     save: Option<OsString>,
     /// Print JSON
@@ -33,9 +34,9 @@ pub struct Approve {
 
 #[derive(clap::Args)]
 pub struct Refuse {
-    /// As `requests` shows it
+    /// The request's ID, as `requests` shows it
     id: String,
-    /// What to tell the asker
+    /// The reason, which is shown to the sandbox that asked
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     why: Option<String>,
     /// Print JSON

@@ -13,26 +13,27 @@ use crate::work::{OnConflict, Shelf};
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// The run's name, as `runs` shows it
     run: String,
-    /// Only these files and directories. A protected path is applied only if it is named
+    /// Apply only these files and directories. A protected path is skipped unless you name it here
     #[arg(value_name = "PATH")]
     paths: Vec<PathBuf>,
-    /// Change nothing, and say what is in conflict
+    /// Only list the conflicts, and change nothing
     #[arg(long)]
     check: bool,
-    /// Apply what is clean, and keep the rest
+    /// Apply the changes that have no conflict, and keep the others for later
     #[arg(long)]
     partial: bool,
     /// Write conflict markers where both sides changed the same lines
     #[arg(long, conflicts_with = "theirs")]
     markers: bool,
-    /// Take the run's side in each conflict
+    /// Resolve each conflict with the run's version
     #[arg(long)]
     theirs: bool,
-    /// Make the work a new branch, and leave the working tree and the index alone
+    /// Put the changes on a new git branch, and leave your files and index as they are
     #[arg(long, value_name = "NAME", conflicts_with_all = ["partial", "markers", "theirs"])]
     branch: Option<String>,
-    /// Where the project is now, if it was moved
+    /// The project's new directory, if you have moved it since the run
     #[arg(long, value_name = "DIR")]
     into: Option<PathBuf>,
     /// Print JSON

@@ -6,27 +6,14 @@ use clap::error::ErrorKind;
 use clap::parser::ValueSource;
 use clap::{Arg, CommandFactory, FromArgMatches, Parser};
 
+use super::help;
 use super::options::Options;
 
-const EXAMPLES: &str = "\
-Examples:
-  sandbox-run -- bash                           a shell that can write only this directory
-  sandbox-run -p ci -- make test                the same, without a network
-  sandbox-run -p fleet -- git push              with ~/.netrc and your git identity
-  sandbox-run --grant ../lib -e API_KEY -- agent
-  sandbox-run --hide '**/.env' --timeout 10m -- agent
-  sandbox-run start --name box                  a sandbox that lasts; then: exec box -- make
-  sandbox-run explain -p review ~/.ssh          what is a path's access, and why?
-
-Exit status is the command's, or: 123 its work could not be saved, 124 timeout,
-125 the sandbox could not start, 126 not executable, 127 not found.";
-
-/// Runs a command in a sandbox where it sees and changes only what its policy lists.
+/// Run a command in a sandbox, where it can use only what you allow.
 #[derive(Parser)]
 #[command(
     name = "sandbox-run",
     version,
-    after_help = EXAMPLES,
     override_usage = "sandbox-run [OPTIONS] -- COMMAND [ARG]...\n       sandbox-run SUBCOMMAND",
     subcommand_help_heading = "Subcommands",
     subcommand_negates_reqs = true,
@@ -42,13 +29,13 @@ pub struct Cli {
 
 #[derive(clap::Args)]
 pub struct Run {
-    /// Show diagnostics
+    /// Show each step, for debugging
     #[arg(short, long, global = true)]
     pub verbose: bool,
     /// Show only warnings and errors
     #[arg(short, long, global = true)]
     pub quiet: bool,
-    /// Print the error that ends us as a line of JSON
+    /// If sandbox-run itself fails, print the error as one line of JSON
     #[arg(long, global = true)]
     pub json_errors: bool,
     /// The command and its arguments
@@ -63,7 +50,7 @@ impl Cli {
     /// explain or check another policy than was meant.
     pub fn read() -> Result<Self, clap::Error> {
         let mut command = Self::command();
-        let mut matches = command.try_get_matches_from_mut(std::env::args_os())?;
+        let mut matches = command.try_get_matches_from_mut(std::env::args_os()).map_err(help::improve)?;
         let is_of_a_run = |arg: &&Arg| {
             !arg.is_global_set()
                 && matches.value_source(arg.get_id().as_str()) == Some(ValueSource::CommandLine)
@@ -85,103 +72,120 @@ impl Cli {
 #[derive(clap::Subcommand)]
 #[command(defer = true)]
 pub enum Subcommand {
-    /// Show the policy that these options give, or one path's access
+    /// Show what a sandbox would allow, and why
     Explain(Box<super::explain::Args>),
-    /// Try what this host can enforce, and name each obstacle
+    /// Check that sandboxes work on this machine
     Doctor {
         /// Print JSON
         #[arg(long)]
         json: bool,
     },
-    /// Test isolation: try each expectation in the real sandbox
+    /// Test that a policy allows and denies what you expect
     Check(Box<super::check::Args>),
-    /// Start a sandbox that lasts in the background, and print its name
+    /// Start a sandbox in the background, and print its name
     Start(Box<super::start::Args>),
     /// Run a command in a running sandbox
     Exec(Box<super::exec::Args>),
     /// Copy files into or out of a running sandbox
     Cp(super::cp::Args),
-    /// Join the terminal of the command that `start` was given
+    /// Connect your terminal to a background sandbox's command
     Attach {
+        /// The sandbox's name, as `start` printed it
         run: String,
-        /// The key that detaches
+        /// The key that disconnects you and leaves the command running
         #[arg(long, value_name = "KEY", default_value = "ctrl-]", value_parser = super::console::control_key)]
         detach_key: u8,
     },
-    /// Show the output so far of a sandbox that `start` made
+    /// Show a background sandbox's output so far
     Logs {
+        /// The sandbox's name, as `start` printed it
         run: String,
-        /// Go on until it ends
+        /// Keep printing new output until the sandbox ends
         #[arg(short, long)]
         follow: bool,
     },
-    /// Wait for a sandbox that `start` made to end, and exit with its status
+    /// Wait for a background sandbox, and exit with its status
     Wait {
+        /// The sandbox's name, as `start` printed it
         run: String,
         /// Print how it ended, as JSON
         #[arg(long)]
         json: bool,
     },
-    /// Show the tree of running sandboxes
+    /// List the running sandboxes and their sub-agents
     Ps {
         /// Print JSON
         #[arg(long)]
         json: bool,
     },
-    /// Watch the running sandboxes, and answer their requests by a key
+    /// Watch sandboxes live, and answer their requests
     Top {
         /// Print one snapshot, as JSON
         #[arg(long)]
         json: bool,
     },
-    /// End a sandbox (SIGTERM, and SIGKILL after 2 seconds) or a session
-    Stop { run: String },
-    /// Add a directory to a running sandbox and its sub-agents, or change its hosts
+    /// Stop a sandbox, or end a session
+    Stop {
+        /// The sandbox's name, as `ps` shows it, or the session's
+        run: String,
+    },
+    /// Give a running sandbox a directory, or change its hosts
     Grant(super::grant::Args),
-    /// Inside a sandbox, ask for a path or a host; status 0 granted, 1 refused, 2 still waiting
+    /// From inside a sandbox, ask for a path or a host
     Ask(super::ask::Args),
-    /// List what sandboxes have asked for
+    /// List the requests that are waiting for an answer
     Requests(super::requests::Args),
-    /// Grant a request
+    /// Give a sandbox what it asked for
     Approve(super::answer::Approve),
     /// Turn a request down
     Refuse(super::answer::Refuse),
-    /// List the runs that left work: rescued, or held back by --cow
+    /// List the runs that left changes to review
     Runs {
         /// Print JSON
         #[arg(long)]
         json: bool,
     },
-    /// Show a run's own changes as a patch for `git apply`
+    /// Show a run's changes as a patch
     Diff(super::diff::Args),
-    /// Merge a run's work into the host's files: all of it, or on a conflict none
+    /// Merge a run's changes into your files
     Apply(super::apply::Args),
-    /// Take an apply back, and hold its work again
+    /// Reverse an apply, and keep the changes for later
     Undo(super::undo::Args),
-    /// Delete a run's work
-    Discard { run: String },
-    /// Write the files that an agent returned inline, as <file path="...">...</file>
+    /// Delete a run's changes
+    Discard {
+        /// The run's name, as `runs` shows it
+        run: String,
+    },
+    /// Save the files that an agent wrote out in its answer
     Persist {
-        /// The directory that the paths start at
+        /// The directory to save them in
         #[arg(long, value_name = "DIR")]
         into: std::path::PathBuf,
-        /// The agent's answer [default: standard input]
+        /// The agent's answer, with each file as <file path="...">...</file> [default: standard input]
         file: Option<std::path::PathBuf>,
     },
-    /// Write a tool's integration into its config, and keep the rest
+    /// Make Claude Code or OpenClaw sandbox its sub-agents
     Setup(super::setup::Args),
-    /// Answer another tool's hook
+    /// Answer another tool's hook (`setup` installs this)
     #[command(subcommand)]
     Hook(super::hook::Command),
-    /// Run a command, then print the profile lines that its denials call for
+    /// Run a command, and print the profile lines that it lacks
     Learn(Box<super::learn::Args>),
-    /// Inside a sandbox, join standard input and output to an allowed host, as ssh's ProxyCommand
-    Connect { host: String, port: u16 },
+    /// From inside a sandbox, open a tunnel to an allowed host
+    Connect {
+        /// The host's name or address
+        host: String,
+        /// Its TCP port
+        port: u16,
+    },
     /// List and show profiles
     #[command(subcommand)]
     Profile(super::profile::Command),
-    /// Print a completion script
-    Completions { shell: clap_complete::Shell },
+    /// Print a tab-completion script for your shell
+    Completions {
+        /// Your shell
+        shell: clap_complete::Shell,
+    },
     /// Print the man page
     #[command(hide = true)]
     Manual,

@@ -18,19 +18,19 @@ use crate::text::show;
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("what").required(true))]
 pub struct Args {
-    /// A directory or file to read and write
+    /// Ask to read and write this directory or file
     #[arg(long, group = "what", value_name = "PATH", value_hint = AnyPath)]
     grant: Option<PathBuf>,
-    /// A directory or file to read
+    /// Ask to read this directory or file
     #[arg(long, group = "what", value_name = "PATH", value_hint = AnyPath)]
     grant_ro: Option<PathBuf>,
-    /// A host to reach through the proxy
+    /// Ask to reach this host
     #[arg(long, group = "what", value_name = "HOST[:PORT]")]
     allow_host: Option<Rule>,
-    /// What it is needed for
+    /// Why you need it. This is shown to whoever answers
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     why: Option<String>,
-    /// Wait this long for the answer, as in 90s or 5m [default: not at all]
+    /// Wait this long for the answer, as in 90s or 5m [default: do not wait]
     #[arg(long, value_name = "DURATION", value_parser = duration)]
     wait: Option<std::time::Duration>,
     /// Print JSON

@@ -15,14 +15,14 @@ use crate::protocol::messages::Event;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// RUN:PATH, a path, or - for standard input
+    /// What to copy: RUN:PATH in a sandbox, a path of yours, or - for standard input
     source: OsString,
-    /// RUN:PATH, a path, or - for standard output
+    /// Where to put it: RUN:PATH in a sandbox, a path of yours, or - for standard output
     target: OsString,
-    /// With - as SOURCE: make the directories on the way to TARGET
+    /// When SOURCE is -, create TARGET's parent directories
     #[arg(long)]
     parents: bool,
-    /// With - as SOURCE: do not replace a file whose mode forbids writing
+    /// When SOURCE is -, refuse to replace a read-only file
     #[arg(long)]
     if_writable: bool,
 }

@@ -16,17 +16,18 @@ use crate::work::{Base, Change, Layer, Loaded, Repository, Scope, Shelf, Version
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// The run's name, as `runs` shows it
     run: String,
-    /// Only these files and directories
+    /// Show only these files and directories
     #[arg(value_name = "PATH")]
     paths: Vec<PathBuf>,
-    /// Show a line for each file
+    /// Show one line for each changed file, instead of a patch
     #[arg(long)]
     stat: bool,
-    /// Where the project is now, if it was moved
+    /// The project's new directory, if you have moved it since the run
     #[arg(long, value_name = "DIR")]
     into: Option<PathBuf>,
-    /// Print what --stat shows as JSON
+    /// Print the list of changed files as JSON
     #[arg(long)]
     json: bool,
 }

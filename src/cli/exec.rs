@@ -25,20 +25,22 @@ use crate::text::show;
 #[derive(clap::Args)]
 #[command(args_override_self = true)]
 pub struct Args {
+    /// The sandbox's name, as `ps` shows it
     run: String,
-    /// The directory, as the sandbox sees it [default: its working directory]
+    /// Run the command in this directory of the sandbox [default: its working directory]
     #[arg(long, value_name = "DIR", value_hint = DirPath)]
     cwd: Option<PathBuf>,
-    /// Set a variable for this command
+    /// Set an environment variable for this command
     #[arg(short, long, value_name = "NAME=VALUE", value_parser = OsStringValueParser::new().try_map(assignment))]
     env: Vec<(OsString, OsString)>,
-    /// Read more variables from /dev/fd/N, each NAME=VALUE and a NUL, to keep them out of the arguments
+    /// Read more variables from /dev/fd/N, so that other users cannot see them in the process list. Each is
+    /// NAME=VALUE followed by a NUL byte
     #[arg(long, value_name = "STREAM")]
     env_from: Option<String>,
-    /// End this command and all that it has started after this long, as in 90s
+    /// Stop this command and everything it started after this long, as in 90s. The sandbox keeps running
     #[arg(long, value_name = "DURATION")]
     timeout: Option<Timeout>,
-    /// Write a summary as JSON when the command ends
+    /// Write a JSON summary to this file when the command ends
     #[arg(long, value_name = "FILE", value_hint = FilePath)]
     report: Option<PathBuf>,
     /// The command and its arguments

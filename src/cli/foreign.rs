@@ -21,9 +21,10 @@ fn any_path() -> impl TypedValueParser<Value = PathBuf> {
 }
 
 #[derive(clap::Args, Default, PartialEq)]
-#[command(next_help_heading = "Other tools")]
+#[command(next_help_heading = "Use another tool's settings")]
 pub struct Foreign {
-    /// Apply Claude Code's settings. A project's grants count only if FILE names its file
+    /// Apply Claude Code's settings. A project's own settings can add access only if you name their file as
+    /// FILE
     #[arg(long, value_name = "FILE", num_args = 0..=1, require_equals = true, default_missing_value = "", value_parser = any_path(), value_hint = FilePath)]
     claude_settings: Vec<PathBuf>,
     /// Apply OpenClaw's configuration
@@ -35,10 +36,11 @@ pub struct Foreign {
     /// For OpenClaw's plugin: the kind of session that the sandbox is for
     #[arg(long, hide = true, requires = "openclaw_agent")]
     openclaw_session: Option<openclaw::Session>,
-    /// Take the working directory from a Noolog task; `-` is standard input, which the command gets too
+    /// Take the working directory from a Noolog task. Give `-` to read the task from standard input, which is
+    /// then passed on to the command
     #[arg(long, value_name = "FILE", value_hint = FilePath)]
     noolog_task: Option<PathBuf>,
-    /// Let a Noolog middleware, a library or an executable, choose the working directory or block
+    /// Let a Noolog middleware (a library or an executable) choose the working directory or block the run
     #[arg(long, value_name = "PATH", value_hint = FilePath)]
     middleware: Vec<PathBuf>,
     /// The hook has given the warnings for these files and flags, and each command need not repeat them

@@ -21,17 +21,18 @@ use crate::text::{quote, show};
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("what").required(true).multiple(true))]
 pub struct Args {
+    /// The sandbox's name, as `ps` shows it
     run: String,
-    /// A directory to add
+    /// The directory to give it
     #[arg(group = "what", conflicts_with_all = ["allow_host", "deny_host"])]
     path: Option<PathBuf>,
-    /// Read-only
+    /// Give the directory read-only
     #[arg(long, conflicts_with_all = ["allow_host", "deny_host"])]
     ro: bool,
-    /// Let it reach a host or `*.domain`; repeatable
+    /// Allow a host or a `*.domain`. Can be repeated
     #[arg(long, group = "what", value_name = "HOST[:PORT]")]
     allow_host: Vec<Rule>,
-    /// Keep it from a host, and end its connections there; repeatable
+    /// Block a host, and close open connections to it. Can be repeated
     #[arg(long, group = "what", value_name = "HOST[:PORT]")]
     deny_host: Vec<Rule>,
 }

@@ -4,17 +4,16 @@ use std::ffi::OsString;
 
 use clap::{Arg, ArgAction, ArgMatches, Command, ValueHint};
 
+use super::options::FILES;
 use crate::policy::profile::{Layer, Origin, Profile, Text};
 
 type List = fn(&mut Profile) -> &mut Vec<Text>;
 
 const FLAGS: [(&str, &str, List); 4] = [
-    ("grant", "Let the command read and write a host path", |profile| &mut profile.paths.write),
-    ("grant-ro", "Let the command read a host path", |profile| &mut profile.paths.read),
-    ("home-rw", "Let the command read and write a path relative to your home", |profile| {
-        &mut profile.home.write
-    }),
-    ("home-ro", "Let the command read a path relative to your home", |profile| &mut profile.home.read),
+    ("grant", "Let the command read and write this path", |profile| &mut profile.paths.write),
+    ("grant-ro", "Let the command read this path", |profile| &mut profile.paths.read),
+    ("home-rw", "Like --grant, for a path relative to your home", |profile| &mut profile.home.write),
+    ("home-ro", "Like --grant-ro, for a path relative to your home", |profile| &mut profile.home.read),
 ];
 
 /// Each path, with its flag's place in [`FLAGS`].
@@ -36,7 +35,7 @@ impl clap::Args for Grants {
     fn augment_args(command: Command) -> Command {
         let arg = |(name, help, _): (&'static str, &'static str, List)| {
             let arg = Arg::new(name).long(name).help(help).value_name("PATH").value_hint(ValueHint::AnyPath);
-            arg.action(ArgAction::Append).value_parser(clap::value_parser!(OsString))
+            arg.help_heading(FILES).action(ArgAction::Append).value_parser(clap::value_parser!(OsString))
         };
         command.args(FLAGS.map(arg))
     }

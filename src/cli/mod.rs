@@ -17,6 +17,7 @@ mod explain;
 mod foreign;
 mod grant;
 mod grants;
+mod help;
 mod hook;
 mod inline_policy;
 mod inner_sandbox;
@@ -90,7 +91,7 @@ pub fn main() -> u8 {
         Some(Subcommand::Connect { host, port }) => connect::run(&host, port),
         Some(Subcommand::Manual) => {
             let mut page = Vec::new();
-            clap_mangen::Man::new(Cli::command())
+            clap_mangen::Man::new(help::for_man_page())
                 .render(&mut page)
                 .cannot("write the manual")
                 .and_then(|()| print(page))

@@ -26,139 +26,171 @@ use crate::protocol::job::Descriptors;
 use crate::supervisor::{Init, Sandbox, descriptors, parent};
 use crate::text::show;
 
+// The headings of `--help`.
+const PROFILES: &str = "Choose a profile";
+pub const FILES: &str = "Choose the files that it can use";
+const NETWORK: &str = "Choose the hosts that it can reach";
+const LOGINS: &str = "Lend a login, and limit its use (each implies --net proxy)";
+const ENVIRONMENT: &str = "Pass in variables, sockets and devices";
+const LIMITS: &str = "Limit time and resources (sub-agents count too)";
+const SUBAGENTS: &str = "Run sub-agents (sandboxes started inside a sandbox)";
+const LIFETIME: &str = "Name it, and choose how long it lasts";
+const LOGS: &str = "Follow what it does";
+const ISOLATION: &str = "Loosen the isolation";
+
 #[derive(clap::Args, Default, PartialEq)]
-#[command(next_help_heading = "Policy")]
 pub struct Options {
-    /// A profile's name, or its file if this holds a `/`; repeatable [default: dev; in a sandbox, its policy]
-    #[arg(short, long, value_name = "NAME|FILE")]
+    /// Start from this profile: dev, ci, review, fleet, or one of yours. A value with a `/` is a file. Repeat
+    /// it to combine profiles [default: dev, or the parent's policy inside a sandbox]
+    #[arg(short, long, value_name = "NAME|FILE", help_heading = PROFILES)]
     pub profile: Vec<OsString>,
-    /// A profile's keys as JSON, which count as flags; `-` or /dev/fd/N reads them
-    #[arg(long, value_name = "JSON", value_parser = inline_policy::text)]
+    /// Set profile keys from a JSON object. Give `-` or /dev/fd/N to read the JSON from there
+    #[arg(long, value_name = "JSON", value_parser = inline_policy::text, help_heading = PROFILES)]
     policy: Option<String>,
-    /// The working directory [default: the profile's, else this one]
-    #[arg(long, value_name = "DIR", value_hint = DirPath)]
+
+    /// Run the command in this directory [default: the profile's, or else the current one]
+    #[arg(long, value_name = "DIR", value_hint = DirPath, help_heading = FILES)]
     pub cwd: Option<OsString>,
-    /// Give a sub-agent this directory, and none of its parent's others: --cwd DIR --inherit-grants none
-    #[arg(long, value_name = "DIR", value_hint = DirPath, conflicts_with_all = ["cwd", "inherit_grants"])]
-    fence: Option<OsString>,
     #[command(flatten)]
     grants: Grants,
-    /// Make a path or glob unreadable, even inside a grant
-    #[arg(long, value_name = "PATH", value_hint = AnyPath)]
+    /// Make a path or glob unreadable, even inside a granted directory
+    #[arg(long, value_name = "PATH", value_hint = AnyPath, help_heading = FILES)]
     hide: Vec<OsString>,
-    /// Lift `hide` at and below a path
-    #[arg(long, value_name = "PATH", value_hint = AnyPath)]
+    /// Stop hiding this path and everything below it
+    #[arg(long, value_name = "PATH", value_hint = AnyPath, help_heading = FILES)]
     unhide: Vec<OsString>,
-    /// Make a path or glob read-only, even inside a writable grant
-    #[arg(long, value_name = "PATH", value_hint = AnyPath)]
+    /// Make a path or glob read-only, even inside a writable directory
+    #[arg(long, value_name = "PATH", value_hint = AnyPath, help_heading = FILES)]
     protect: Vec<OsString>,
-    /// Lift `protect` at and below a path
-    #[arg(long, value_name = "PATH", value_hint = AnyPath)]
+    /// Stop protecting this path and everything below it
+    #[arg(long, value_name = "PATH", value_hint = AnyPath, help_heading = FILES)]
     unprotect: Vec<OsString>,
-    /// Keep the calling program's own code read-only, where a wider grant holds it
-    #[arg(long, value_name = "PATH", value_hint = AnyPath)]
+    /// Keep the code of the program that calls sandbox-run read-only, such as a .venv in the project
+    #[arg(long, value_name = "PATH", value_hint = AnyPath, help_heading = FILES)]
     caller: Vec<OsString>,
-    /// Let the command connect to one unix socket
-    #[arg(long, value_name = "PATH", value_hint = AnyPath)]
-    socket: Vec<OsString>,
-    /// Let the command use one device
-    #[arg(long, value_name = "PATH", value_hint = AnyPath)]
-    device: Vec<OsString>,
-    /// Pass variables on, or set one
-    #[arg(short, long, value_name = "NAME|GLOB|NAME=VALUE")]
+    /// Copy on write: hold back changes to the working directory, to review with `diff` and accept with
+    /// `apply`
+    #[arg(long, help_heading = FILES)]
+    cow: bool,
+
+    /// Choose the network: host (the same as yours), proxy (only the allowed hosts) or none
+    #[arg(long, value_name = "MODE", hide_possible_values = true, help_heading = NETWORK)]
+    net: Option<Network>,
+    /// Allow a host, a `*.domain` or a range like 10.0.0.0/8. Implies --net proxy, which blocks every host
+    /// that is not allowed
+    #[arg(long, value_name = "HOST[:PORT]", help_heading = NETWORK)]
+    allow_host: Vec<Rule>,
+    /// Block a host, even if another rule allows it
+    #[arg(long, value_name = "HOST[:PORT]", help_heading = NETWORK)]
+    deny_host: Vec<Rule>,
+    /// Block the package registries that the built-in profiles allow. Implies --net proxy
+    #[arg(long, help_heading = NETWORK)]
+    no_registries: bool,
+    /// Make a port in the sandbox reachable on the host's localhost
+    #[arg(long, value_name = "[HOSTPORT:]PORT", help_heading = NETWORK)]
+    publish: Vec<Published>,
+    /// Make a port on the host's localhost reachable in the sandbox
+    #[arg(long, value_name = "PORT", help_heading = NETWORK)]
+    host_port: Vec<NonZeroU16>,
+
+    /// Add your login from ~/.netrc to the command's requests to this host. The command never sees the login
+    #[arg(long, value_name = "HOST[:PORT]", help_heading = LOGINS)]
+    credential: Vec<Target>,
+    /// Allow only these HTTP requests to a host, as in 'GET,HEAD example.org/docs/**'
+    #[arg(long, value_name = "RULE", help_heading = LOGINS)]
+    allow_request: Vec<RequestRule>,
+    /// Let git push only to these refs, as in 'refs/heads/agent/*'. It can force-push them, but cannot delete
+    /// any ref
+    #[arg(long, value_name = "REF-GLOB", help_heading = LOGINS)]
+    allow_push: Vec<RefGlob>,
+
+    /// Pass your environment variables in by name or glob, or set one
+    #[arg(short, long, value_name = "NAME|GLOB|NAME=VALUE", help_heading = ENVIRONMENT)]
     env: Vec<OsString>,
     /// For the hook: a variable that no profile may pass on
     #[arg(long, hide = true)]
     withhold: Vec<String>,
-    /// The network: host, proxy (allowed hosts only), or none but a private loopback
-    #[arg(long, value_name = "MODE", hide_possible_values = true)]
-    net: Option<Network>,
-    /// Let the command reach a host, `*.domain` or `10.0.0.0/8`, and only such ones; implies --net proxy
-    #[arg(long, value_name = "HOST[:PORT]")]
-    allow_host: Vec<Rule>,
-    /// Keep the command from a host that is otherwise allowed
-    #[arg(long, value_name = "HOST[:PORT]")]
-    deny_host: Vec<Rule>,
-    /// Add a host's login from ~/.netrc to requests, unseen by the command; implies --net proxy
-    #[arg(long, value_name = "HOST[:PORT]")]
-    credential: Vec<Target>,
-    /// Allow a host for these requests alone, as in 'GET,HEAD example.org/docs/**'; implies --net proxy
-    #[arg(long, value_name = "RULE")]
-    allow_request: Vec<RequestRule>,
-    /// Let a git push create or update only these refs, even by force, and delete none; implies --net proxy
-    #[arg(long, value_name = "REF-GLOB")]
-    allow_push: Vec<RefGlob>,
-    /// Close the package registries that the built-in profiles allow; implies --net proxy
-    #[arg(long)]
-    no_registries: bool,
-    /// Offer a port of the sandbox on the host's loopback
-    #[arg(long, value_name = "[HOSTPORT:]PORT")]
-    publish: Vec<Published>,
-    /// Offer a port of the host's loopback in the sandbox
-    #[arg(long, value_name = "PORT")]
-    host_port: Vec<NonZeroU16>,
-    /// End the whole tree after this long, as in 90s or 10m
-    #[arg(long, value_name = "DURATION")]
+    /// Let the command connect to this unix socket
+    #[arg(long, value_name = "PATH", value_hint = AnyPath, help_heading = ENVIRONMENT)]
+    socket: Vec<OsString>,
+    /// Let the command use this device
+    #[arg(long, value_name = "PATH", value_hint = AnyPath, help_heading = ENVIRONMENT)]
+    device: Vec<OsString>,
+    /// Pass this file descriptor in, as well as 0, 1 and 2
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(RawFd).range(0..))]
+    #[arg(help_heading = ENVIRONMENT)]
+    pub keep_fd: Vec<RawFd>,
+
+    /// Stop the sandbox after this long, as in 90s or 10m
+    #[arg(long, value_name = "DURATION", help_heading = LIMITS)]
     pub timeout: Option<Timeout>,
-    /// Kill the whole tree if it uses more memory, as in 512M or 2G
-    #[arg(long, value_name = "SIZE")]
+    /// Kill the sandbox if it uses more memory than this, as in 512M or 2G
+    #[arg(long, value_name = "SIZE", help_heading = LIMITS)]
     memory: Option<Size>,
-    /// How many processes and threads the whole tree may have
-    #[arg(long, value_name = "N", value_parser = count::<1, 4_000_000>)]
+    /// Allow at most this many processes and threads
+    #[arg(long, value_name = "N", value_parser = count::<1, 4_000_000>, help_heading = LIMITS)]
     pids: Option<Count<1, 4_000_000>>,
-    /// How many processors' worth of time the whole tree may use
+    /// Allow at most this many CPUs' worth of time, as in 1.5
     #[arg(long, value_name = "N", value_parser = |text: &str| Cpus::try_from(text.parse().unwrap_or(0.0)))]
+    #[arg(help_heading = LIMITS)]
     cpus: Option<Cpus>,
-    /// How a sub-agent gets its parent's directory and grants [default: write]
-    #[arg(long, value_name = "HOW")]
+
+    /// Give a sub-agent this directory and none of its parent's others. Short for --cwd DIR --inherit-grants
+    /// none
+    #[arg(long, value_name = "DIR", value_hint = DirPath, conflicts_with_all = ["cwd", "inherit_grants"])]
+    #[arg(help_heading = SUBAGENTS)]
+    fence: Option<OsString>,
+    /// The access that a sub-agent gets to its parent's working directory and grants: write, read or none
+    /// [default: write]
+    #[arg(long, value_name = "HOW", hide_possible_values = true, help_heading = SUBAGENTS)]
     inherit_grants: Option<Inherit>,
-    /// How many sub-agents run at once; further ones wait [default: 8]
-    #[arg(long, value_name = "N", value_parser = count::<1, 1024>)]
+    /// Run at most this many sub-agents at once. The rest wait their turn [default: 8]
+    #[arg(long, value_name = "N", value_parser = count::<1, 1024>, help_heading = SUBAGENTS)]
     max_concurrent: Option<Count<1, 1024>>,
-    /// Hold writes to the working directory back, for `diff` and `apply`
-    #[arg(long)]
-    cow: bool,
-    /// Report denied writes as they happen
-    #[arg(long)]
+
+    /// Name the sandbox, so that `exec`, `stop`, `diff` and others can refer to it [default: a random name]
+    #[arg(long, value_parser = run_name, help_heading = LIFETIME)]
+    pub name: Option<String>,
+    /// Stop the sandbox when the process with this id ends
+    #[arg(long, value_name = "PID", value_parser = clap::value_parser!(i32).range(1..))]
+    #[arg(help_heading = LIFETIME)]
+    pub owner: Option<i32>,
+    /// Share one private home and /tmp among all runs that give this name, until `stop NAME`
+    #[arg(long, value_name = "NAME", value_parser = run_name, help_heading = LIFETIME)]
+    session: Option<String>,
+
+    /// Append a log of what happens to this file, as JSON Lines
+    #[arg(long, value_name = "FILE", value_hint = FilePath, help_heading = LOGS)]
+    pub events: Option<OsString>,
+    /// Write a JSON summary to this file when the run ends
+    #[arg(long, value_name = "FILE", value_hint = FilePath, help_heading = LOGS)]
+    pub report: Option<OsString>,
+    /// Print a warning when a write is denied
+    #[arg(long, help_heading = LOGS)]
     watch: bool,
-    /// Run this program outside for each request, with the request as JSON on its input
-    #[arg(long, value_name = "PROGRAM", value_hint = FilePath)]
+    /// Run this program outside the sandbox each time the command asks for access. It gets the request as
+    /// JSON on standard input
+    #[arg(long, value_name = "PROGRAM", value_hint = FilePath, help_heading = LOGS)]
     approver: Option<OsString>,
+
+    /// Choose full, or landlock: a weaker mode for hosts without user namespaces [default: full]
+    #[arg(long, value_name = "MODE", hide_possible_values = true, help_heading = ISOLATION)]
+    isolation: Option<Isolation>,
+    /// Let the command create user namespaces, which Chromium needs
+    #[arg(long, help_heading = ISOLATION)]
+    allow_userns: bool,
+    /// Let the command run bubblewrap. This turns off Landlock's file rules, so only mounts limit file access
+    /// [default: on if the agent needs it]
+    #[arg(long, help_heading = ISOLATION)]
+    allow_inner_sandbox: bool,
+    /// Run even though this host cannot enforce the named protection. `doctor` lists the names
+    #[arg(long, value_name = "NAME", hide_possible_values = true, help_heading = ISOLATION)]
+    accept_gap: Vec<Gap>,
     #[arg(skip)]
     pub learn: bool,
     /// The sandbox is to be started, not just looked at.
     #[arg(skip)]
     pub is_launch: bool,
-    /// A name for `exec`, `ps`, `stop` and the other subcommands
-    #[arg(long, value_parser = run_name)]
-    pub name: Option<String>,
-    /// End the sandbox when this process ends
-    #[arg(long, value_name = "PID", value_parser = clap::value_parser!(i32).range(1..))]
-    pub owner: Option<i32>,
-    /// Share the private home and /tmp with the other runs of this session, until `stop NAME`
-    #[arg(long, value_name = "NAME", value_parser = run_name)]
-    session: Option<String>,
-    /// Append what happens to a file, as JSON Lines
-    #[arg(long, value_name = "FILE", value_hint = FilePath)]
-    pub events: Option<OsString>,
-    /// Write a summary as JSON when the run ends
-    #[arg(long, value_name = "FILE", value_hint = FilePath)]
-    pub report: Option<OsString>,
-    /// `landlock` is the weaker mode for hosts without user namespaces [default: full]
-    #[arg(long, value_name = "MODE")]
-    isolation: Option<Isolation>,
-    /// Let the command make user namespaces of its own, as Chromium does
-    #[arg(long)]
-    allow_userns: bool,
-    /// Let the command run bubblewrap, and give up Landlock's file rules [default: if the agent needs it]
-    #[arg(long)]
-    allow_inner_sandbox: bool,
-    /// Run although this cannot be enforced; `doctor` names the gaps
-    #[arg(long, value_name = "NAME", hide_possible_values = true)]
-    accept_gap: Vec<Gap>,
-    /// Pass a descriptor besides 0, 1 and 2
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(RawFd).range(0..))]
-    pub keep_fd: Vec<RawFd>,
     #[command(flatten)]
     foreign: Foreign,
 }

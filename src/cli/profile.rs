@@ -11,14 +11,15 @@ use crate::text::show;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// List the profiles that can be named
+    /// List the profiles that you can give to -p
     List,
-    /// Print a profile's text
+    /// Print a profile's TOML
     Show {
+        /// The profile's name, or its file
         #[arg(value_name = "NAME|FILE")]
         name: OsString,
     },
-    /// Print the format as a JSON Schema, for editors
+    /// Print a JSON Schema of the profile format, for editors
     Schema,
 }
 

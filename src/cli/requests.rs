@@ -19,10 +19,10 @@ const INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Go on, and show each new request once
+    /// Keep running, and print each new request as it arrives
     #[arg(short, long)]
     follow: bool,
-    /// Print JSON; with --follow, one request a line
+    /// Print JSON. With --follow, each request is one line
     #[arg(long)]
     json: bool,
 }

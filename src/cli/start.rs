@@ -22,13 +22,13 @@ use crate::text::show;
 #[derive(clap::Args)]
 #[command(args_override_self = true)]
 pub struct Args {
-    /// End it when no `exec` or `cp` has run for this long, as in 30m
+    /// Stop the sandbox when no `exec` or `cp` has run for this long, as in 30m
     #[arg(long, value_name = "DURATION")]
     idle: Option<Timeout>,
     /// Print JSON
     #[arg(long)]
     json: bool,
-    /// It lasts until this ends [default: until `stop`]
+    /// A command to run. The sandbox ends when the command does. Without one, it lasts until `stop`
     #[arg(last = true, value_name = "COMMAND")]
     command: Vec<OsString>,
     #[command(flatten)]

@@ -11,9 +11,9 @@ use crate::work::undo::undo;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The run whose last apply it is [default: any]
+    /// Undo the last apply of this run [default: the last apply of any run]
     run: Option<String>,
-    /// Where the project is now, if it was moved
+    /// The project's new directory, if you have moved it since the run
     #[arg(long, value_name = "DIR")]
     into: Option<PathBuf>,
     /// Print JSON

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
+use crate::subcommands::listed_subcommands;
 use crate::support::*;
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
@@ -175,9 +176,7 @@ fn every_flag_and_subcommand_is_described() {
             let help = s.runner(&format!("{command} --help")).run().succeeds().stdout.clone();
             let flags = words(&help).filter(|word| word.starts_with("--") && word.len() > 2);
             assert_names(if command.is_empty() { &running } else { &manual }, flags);
-            let list = help.split("\n\n").find_map(|part| part.split_once("ommands:\n"));
-            for entry in list.iter().flat_map(|(_, list)| list.lines()) {
-                let name = entry.split_whitespace().next().unwrap();
+            for (name, _) in listed_subcommands(&help) {
                 assert_names(&running, [name]);
                 pending.extend((name != "help").then(|| format!("{command} {name}")));
             }

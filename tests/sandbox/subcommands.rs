@@ -190,14 +190,81 @@ fn help_has_examples_and_version_has_the_number() {
 }
 
 #[test]
+fn short_help_names_every_subcommand_and_only_the_common_options() {
+    each_caller(|s| {
+        let (short, full) = (s.runner("-h").run(), s.runner("--help").run());
+        short.succeeds().shows("--cow").never_shows("--keep-fd");
+        assert!(short.stdout.lines().count() <= 42, "{}", short.stdout);
+        for (name, _) in listed_subcommands(&full.stdout) {
+            short.shows(name);
+        }
+        assert_eq!(s.runner("").run().exits(125).stderr, short.stdout);
+        s.runner("start -h").run().succeeds().shows("--idle").shows("--cow").never_shows("--keep-fd");
+        s.runner("check -h").run().succeeds().shows("--cannot-read").never_shows("--keep-fd");
+        for line in ["--help", "help", "start --help", "help start"] {
+            s.runner(line).run().succeeds().shows("--keep-fd");
+        }
+    });
+}
+
+#[test]
+fn help_puts_every_subcommand_and_every_option_of_a_run_under_a_task() {
+    each_caller(|s| {
+        let text = |line| s.runner(line).run().succeeds().stdout.clone();
+        let (help, man_page) = (text("--help"), text("manual"));
+        // The man page has clap's own list.
+        let mut all: Vec<_> = man_page
+            .lines()
+            .filter_map(|line| line.strip_prefix(r"sandbox\-run\-")?.strip_suffix("(1)"))
+            .collect();
+        let mut listed: Vec<_> = listed_subcommands(&help).into_iter().map(|(name, _)| name).collect();
+        all.sort_unstable();
+        listed.sort_unstable();
+        assert_eq!(listed, all);
+        let without_task = help.split("\n\n").find(|part| part.starts_with("Options:")).unwrap();
+        let flags: Vec<_> = without_task.split_whitespace().filter(|word| word.starts_with("--")).collect();
+        assert_eq!(flags, ["--verbose", "--quiet", "--json-errors", "--help", "--version"]);
+    });
+}
+
+#[test]
+fn help_fits_a_terminal_of_80_columns() {
+    each_caller(|s| {
+        for line in ["-h", "--help", "check --help", "apply --help"] {
+            let help = s.runner(line).env("COLUMNS", "80").run().succeeds().stdout.clone();
+            assert!(help.lines().all(|line| line.len() <= 80), "{help}");
+        }
+    });
+}
+
+/// The names and descriptions in the text of `--help`.
+pub fn listed_subcommands(help: &str) -> Vec<(&str, &str)> {
+    let is_list = |part: &&str| part.starts_with("Subcommands to ") || part.starts_with("Commands:");
+    let lines = help.split("\n\n").filter(is_list).flat_map(|list| list.lines().skip(1));
+    lines.filter_map(|line| line.trim().split_once(' ')).collect()
+}
+
+#[test]
 fn each_subcommands_help_starts_with_its_line_in_the_list() {
     each_caller(|s| {
         let help = s.runner("--help").run().stdout;
-        let list = help.split("\n\n").find_map(|part| part.strip_prefix("Subcommands:\n")).unwrap();
-        let entries = list.lines().filter_map(|line| line.trim().split_once(' '));
-        for (name, description) in entries.filter(|(name, _)| *name != "help") {
+        let entries = listed_subcommands(&help);
+        assert!(entries.len() > 25, "{help}");
+        for (name, description) in entries.into_iter().filter(|(name, _)| *name != "help") {
             let own = s.runner(&format!("{name} -h")).run().stdout;
             assert_eq!(own.lines().next(), Some(description.trim()));
+        }
+    });
+}
+
+#[test]
+fn a_command_without_its_dashes_gets_a_tip() {
+    each_caller(|s| {
+        for line in ["make test", "-p ci make", "start make", "exec box make"] {
+            s.runner(line).run().is_refused(&["put -- before it: -- make"]);
+        }
+        for line in ["ps make", "--make", "profile make"] {
+            s.runner(line).run().is_refused(&["make"]).never_shows("put --");
         }
     });
 }

@@ -31,13 +31,13 @@ macro_rules! kinds {
         }
 
         #[derive(clap::Args)]
-        #[command(next_help_heading = "Expectations (with none, a built-in set)")]
+        #[command(next_help_heading = "Say what you expect (without any of these, a built-in set is tested)")]
         pub struct Expectations {
             $(
                 #[arg(long = $flag, value_name = $value, help = $help)]
                 $field: Vec<OsString>,
             )*
-            /// A TOML file with a list for each of these, as in cannot_read = ["~/.ssh"]
+            /// Read expectations from a TOML file, with lines like cannot_read = ["~/.ssh"]
             #[arg(long, value_name = "FILE")]
             expect: Vec<PathBuf>,
         }
@@ -63,14 +63,14 @@ macro_rules! kinds {
 }
 
 kinds! {
-    CanRead can_read "can-read" "PATH" "The host's file or directory can be read";
-    CannotRead cannot_read "cannot-read" "PATH" "Nothing of the host's can be read at or below it";
-    CanWrite can_write "can-write" "PATH" "It can be written, or created";
-    CannotWrite cannot_write "cannot-write" "PATH" "Nothing of the host's can be written at or below it";
-    HasEnv has_env "has-env" "NAME" "The variable is set";
-    LacksEnv lacks_env "lacks-env" "NAME" "The variable is set outside, and not inside";
-    CanConnect can_connect "can-connect" "HOST:PORT|SOCKET" "It can be connected to, directly or through the proxy";
-    CannotConnect cannot_connect "cannot-connect" "HOST:PORT|SOCKET" "It can be connected to outside, and not inside";
+    CanRead can_read "can-read" "PATH" "The command can read this file or directory";
+    CannotRead cannot_read "cannot-read" "PATH" "It cannot read this path or anything below it";
+    CanWrite can_write "can-write" "PATH" "It can write or create this path";
+    CannotWrite cannot_write "cannot-write" "PATH" "It cannot write this path or anything below it";
+    HasEnv has_env "has-env" "NAME" "It has this environment variable";
+    LacksEnv lacks_env "lacks-env" "NAME" "It lacks this variable, although you have it";
+    CanConnect can_connect "can-connect" "HOST:PORT|SOCKET" "It can connect to this, directly or through the proxy";
+    CannotConnect cannot_connect "cannot-connect" "HOST:PORT|SOCKET" "It cannot connect to this, although you can";
 }
 
 impl Kind {

@@ -35,13 +35,13 @@ pub struct Args {
     /// Print JSON
     #[arg(long)]
     json: bool,
-    /// Also write the results to a file, as JUnit's XML
+    /// Also write the results to this file, as JUnit XML
     #[arg(long, value_name = "FILE")]
     junit: Option<PathBuf>,
-    /// Fail if the policy holds anything that this profile does not
+    /// Fail if the policy allows anything that this profile does not
     #[arg(long, value_name = "PROFILE")]
     within: Vec<OsString>,
-    /// A command whose profile is added, as in a run. It is not started
+    /// The command that you would run. It is not started, but an agent's name adds that agent's profile
     #[arg(last = true, value_name = "COMMAND")]
     command: Vec<OsString>,
     #[command(flatten)]

@@ -33,9 +33,9 @@ pub struct Args {
     /// Print JSON
     #[arg(long)]
     json: bool,
-    /// Explain only this path
+    /// Show only this path: what access the command has, why, and which flag changes that
     path: Option<PathBuf>,
-    /// The command that would be run, so that a run's line can be explained as it is
+    /// The command that you would run. It is not started, but an agent's name adds that agent's profile
     #[arg(last = true, value_name = "COMMAND")]
     command: Vec<OsString>,
     #[command(flatten)]

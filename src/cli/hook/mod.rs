@@ -52,7 +52,7 @@ const TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// For Claude Code's hooks; `setup claude` installs it
+    /// Answer a hook of Claude Code. `setup claude` installs this
     Claude(Args),
     /// Claude Code's CLAUDE_CODE_SHELL_PREFIX
     #[command(hide = true)]
@@ -67,13 +67,13 @@ pub enum Command {
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The profile for one type of sub-agent; `*` is any other [default: *=dev]
+    /// Use this profile for this type of sub-agent. The type `*` stands for all others [default: *=dev]
     #[arg(long, value_name = "TYPE=PROFILE", value_parser = assignment)]
     agent: Vec<(String, String)>,
-    /// When a sub-agent stops, write the files that it returned inline below this directory
+    /// When a sub-agent stops, save the files in its answer to this directory
     #[arg(long, value_name = "DIR")]
     persist: Option<PathBuf>,
-    /// Options for every sub-agent's sandbox
+    /// Options of sandbox-run, for every sub-agent's sandbox
     #[arg(last = true, value_name = "OPTION")]
     options: Vec<OsString>,
 }

@@ -13,14 +13,15 @@ use crate::text::show;
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// The tool whose config to edit. Its other settings are kept
     tool: Tool,
-    /// Print the config as it would be, and change nothing
+    /// Print the config that would be written, and change nothing
     #[arg(long)]
     print: bool,
-    /// Take the integration out again
+    /// Remove what `setup` added
     #[arg(long)]
     remove: bool,
-    /// For claude: the arguments of `hook claude` [default: those of the last setup]
+    /// For claude only: arguments to pass to `hook claude` [default: the same as at the last setup]
     #[arg(last = true, value_name = "ARGUMENT", conflicts_with = "remove")]
     hook: Vec<String>,
 }
