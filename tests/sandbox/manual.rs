@@ -1,5 +1,7 @@
 //! The manual's examples work, it leaves nothing out, and its links lead somewhere.
 
+mod guides;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -14,11 +16,16 @@ fn page(path: impl AsRef<Path>) -> String {
     fs::read_to_string(Path::new(ROOT).join(path)).unwrap()
 }
 
-fn pages() -> Vec<(PathBuf, String)> {
-    let docs = fs::read_dir(Path::new(ROOT).join("docs")).unwrap().map(|entry| entry.unwrap().path());
-    let mut paths: Vec<_> = docs.chain([Path::new(ROOT).join("README.md")]).collect();
+fn pages_in(directory: &str) -> Vec<(PathBuf, String)> {
+    let paths = fs::read_dir(Path::new(ROOT).join(directory)).unwrap().map(|entry| entry.unwrap().path());
+    let mut paths: Vec<_> = paths.filter(|path| path.extension() == Some("md".as_ref())).collect();
     paths.sort();
     paths.into_iter().map(|path| (path.clone(), page(path))).collect()
+}
+
+/// The README and the reference. `guides.rs` runs the guides.
+fn pages() -> Vec<(PathBuf, String)> {
+    [vec![(Path::new(ROOT).join("README.md"), page("README.md"))], pages_in("docs")].concat()
 }
 
 /// What stands between single backticks.
@@ -213,7 +220,7 @@ fn every_link_and_cited_test_exists_and_the_readme_lists_every_page() {
         heading.replace(|c: char| !c.is_alphanumeric() && !"-_".contains(c), "")
     };
     let readme = page("README.md");
-    for (path, text) in pages() {
+    for (path, text) in [pages(), pages_in("docs/guides")].concat() {
         let name = path.strip_prefix(ROOT).unwrap().to_str().unwrap();
         assert!(name == "README.md" || readme.contains(&format!("]({name}) |")), "{name} is not listed");
         let links = text.split("](").skip(1).map(|rest| rest.split_once(')').unwrap().0);
