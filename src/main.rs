@@ -28,4 +28,8 @@ mod text;
 mod transfer;
 mod work;
 
-sys::entry::entry!(cli::main);
+fn start() -> u8 {
+    spawner::relaunch::take_over().unwrap_or_else(cli::main)
+}
+
+sys::entry::entry!(start);

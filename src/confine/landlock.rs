@@ -24,6 +24,8 @@ const WRITE: BitFlags<AccessFs> = make_bitflags!(AccessFs::{
 pub struct Ruleset {
     rules: RulesetCreated,
     abi: ABI,
+    /// What no further rule gives.
+    withheld: BitFlags<AccessFs>,
 }
 
 fn failure(cause: impl std::fmt::Display) -> Error {
@@ -40,21 +42,25 @@ impl Ruleset {
             let scopes = Scope::from_all(abi);
             if scopes.is_empty() { ruleset } else { ruleset.scope(scopes)? }.create()
         };
-        Ok(Self { rules: create().map_err(failure)?, abi })
+        Ok(Self { rules: create().map_err(failure)?, abi, withheld: BitFlags::EMPTY })
+    }
+
+    /// Makes a view's root the only place that gives the right to execute. A rule for a grant would hold in
+    /// the host's mounts too, where `/proc/self/exe` leads, and a program can change the mode of its own file.
+    pub fn allow_root(&mut self, fd: BorrowedFd<'_>) -> Result<()> {
+        self.add(fd, AccessFs::ReadDir | AccessFs::Execute).map(|()| self.withheld = AccessFs::Execute.into())
     }
 
     pub fn allow(&mut self, fd: BorrowedFd<'_>, rights: Rights) -> Result<()> {
-        self.add(
-            fd,
-            match rights {
-                Rights::List => AccessFs::ReadDir.into(),
-                Rights::Read => READ,
-                Rights::Write => WRITE,
-                Rights::Use => USE,
-                Rights::Connect if self.abi < ABI::V9 => return Ok(()),
-                Rights::Connect => AccessFs::ResolveUnix.into(),
-            },
-        )
+        let rights = match rights {
+            Rights::List => AccessFs::ReadDir.into(),
+            Rights::Read => READ,
+            Rights::Write => WRITE,
+            Rights::Use => USE,
+            Rights::Connect if self.abi < ABI::V9 => return Ok(()),
+            Rights::Connect => AccessFs::ResolveUnix.into(),
+        };
+        self.add(fd, rights & !self.withheld)
     }
 
     /// Lets the command open again, as `/dev/stdout` does, a file that it holds, in the same mode.
@@ -72,20 +78,15 @@ impl Ruleset {
     }
 
     fn add(&mut self, fd: BorrowedFd<'_>, rights: BitFlags<AccessFs>) -> Result<()> {
-        let is_directory =
-            FileType::from_raw_mode(rustix::fs::fstat(fd).cannot("inspect a mount")?.st_mode).is_dir();
-        let possible =
-            if is_directory { AccessFs::from_all(self.abi) } else { AccessFs::from_file(self.abi) };
+        let kind = FileType::from_raw_mode(rustix::fs::fstat(fd).cannot("inspect a mount")?.st_mode);
+        let possible = if kind.is_dir() { AccessFs::from_all } else { AccessFs::from_file }(self.abi);
         (&mut self.rules).add_rule(PathBeneath::new(fd, rights & possible)).map(drop).map_err(failure)
     }
 
     /// Confines the calling process, and sets `no_new_privs`.
     pub fn enforce(&self) -> Result<()> {
         let status = self.rules.try_clone().map_err(failure)?.restrict_self().map_err(failure)?;
-        if status.ruleset == RulesetStatus::FullyEnforced && status.no_new_privs {
-            Ok(())
-        } else {
-            Err(failure("the kernel enforces only part of the rules"))
-        }
+        let is_whole = status.ruleset == RulesetStatus::FullyEnforced && status.no_new_privs;
+        is_whole.then_some(()).ok_or_else(|| failure("the kernel enforces only part of the rules"))
     }
 }

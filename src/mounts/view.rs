@@ -38,7 +38,7 @@ impl View {
             Ok(Self { own: root.try_clone()?, root, files: Cell::new(0) })
         };
         let mut view = mount().cannot_at(Kind::FirstUse, "mount the sandbox's root")?;
-        ruleset.allow(view.root.as_fd(), Rights::List)?;
+        ruleset.allow_root(view.root.as_fd())?;
         let mut builder = Builder::new(&view, &view.root, outside);
         for step in fixtures::steps(is_root) {
             let made = builder.take(&step)?;

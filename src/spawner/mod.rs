@@ -10,6 +10,7 @@ mod filters;
 pub mod inheritance;
 mod monitor;
 pub mod program;
+pub mod relaunch;
 mod sockets;
 
 use std::io::{self, PipeReader};
@@ -45,7 +46,14 @@ pub fn start(process: &BeforeExec, sandbox: &Confined<'_>) -> Result<Ending> {
             if let Some((spec, terminal)) = job.terminal.as_ref().zip(sandbox.terminal) {
                 spec.apply(terminal).cannot("set the terminal up")?;
             }
-            command::replace(process, job, &sandbox.launch.plan.working_dir, descriptors, sandbox.terminal)
+            command::replace(
+                process,
+                sandbox.bounds,
+                job,
+                &sandbox.launch.plan.working_dir,
+                descriptors,
+                sandbox.terminal,
+            )
         }
         None => Ok(Ending::Exited(0)),
     }

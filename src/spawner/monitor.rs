@@ -96,8 +96,9 @@ fn run(sandbox: &Confined<'_>, exec: Exec, fds: Vec<OwnedFd>, client: &mut Outbo
     // Beforehand, because the command may kill us at once.
     let ends: Vec<_> = pty.iter().flat_map(|pty| [pty.leader.as_fd(), pty.follower.as_fd()]).collect();
     let _ = client.channel.send(&Event::Started(Duration::ZERO), &ends);
-    let spawned =
-        process::spawn(|process| command::replace(&process, &job, &directory, &descriptors, terminal));
+    let spawned = process::spawn(|process| {
+        command::replace(&process, sandbox.bounds, &job, &directory, &descriptors, terminal)
+    });
     let command = match spawned.cannot("start the command")? {
         Ok(command) => command,
         Err(failure) => return failure,

@@ -4,9 +4,11 @@ use std::ffi::{CString, OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 
+use rustix::fs::{Access, FileType, access};
+
 use crate::error::{Cannot, Result, error};
 use crate::protocol::job::Job;
-use crate::sys::process::BeforeExec;
+use crate::sys::exec::exec;
 
 /// Where `exec` looks for `name`, in order.
 pub fn candidates(name: &OsStr, search_path: &OsStr) -> Vec<PathBuf> {
@@ -40,18 +42,32 @@ impl Program {
         })
     }
 
-    /// Searches as a shell does. Returns the error number if nothing could be run.
-    pub fn exec(&self, process: &BeforeExec) -> i32 {
+    /// What [`Self::exec`] would return because no candidate is an executable file.
+    pub fn find_failure(&self) -> Option<i32> {
         let mut failure = libc::ENOENT;
         for candidate in &self.candidates {
-            match process.exec(candidate, &self.argv, &self.env).raw_os_error().unwrap_or(libc::EIO) {
+            let Ok(found) = rustix::fs::stat(candidate) else { continue };
+            if FileType::from_raw_mode(found.st_mode).is_file() && access(candidate, Access::EXEC_OK).is_ok()
+            {
+                return None;
+            }
+            failure = libc::EACCES;
+        }
+        Some(failure)
+    }
+
+    /// Searches as a shell does. Returns the error number if nothing could be run.
+    pub fn exec(&self) -> i32 {
+        let mut failure = libc::ENOENT;
+        for candidate in &self.candidates {
+            match exec(candidate, &self.argv, &self.env).raw_os_error().unwrap_or(libc::EIO) {
                 libc::ENOENT | libc::ENOTDIR => {}
                 // A directory of PATH that we may not search holds nothing for us.
                 libc::EACCES if self.candidates.len() > 1 && rustix::fs::statfs(candidate).is_err() => {}
                 libc::EACCES => failure = libc::EACCES,
                 libc::ENOEXEC => {
                     let script = [&[c"sh".to_owned(), candidate.clone()], &self.argv[1..]].concat();
-                    process.exec(c"/bin/sh", &script, &self.env);
+                    exec(c"/bin/sh", &script, &self.env);
                     return libc::ENOEXEC;
                 }
                 other => return other,

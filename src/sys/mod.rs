@@ -9,7 +9,7 @@ pub mod cgroup;
 pub mod descriptor;
 pub mod entry;
 pub mod environment;
-mod exec;
+pub mod exec;
 pub mod inherited;
 pub mod kernel;
 mod libraries;

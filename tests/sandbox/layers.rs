@@ -74,3 +74,71 @@ fn a_directory_descriptor_is_refused_unless_its_gap_is_accepted() {
         }
     });
 }
+
+/// Makes the program that it is loaded into writable for all, and exits with the error number.
+const LOOSEN: &str = r#"#include <errno.h>
+#include <sys/stat.h>
+#include <unistd.h>
+__attribute__((constructor)) static void loosen(void) { _exit(chmod("/proc/self/exe", 0777) ? errno : 0); }
+"#;
+
+#[test]
+fn the_runners_own_file_cannot_be_run_from_the_hosts_mount() {
+    each_caller(|s| {
+        s.write("loosen.c", LOOSEN);
+        s.write("script", "#!/proc/self/exe\n");
+        s.host(
+            "cc -shared -fPIC -o loosen.so loosen.c; mkdir ~/bin; cp $RUNNER ~/bin/runner; cp /bin/true own",
+        );
+        s.host("chmod 755 script own ~/bin/runner");
+        let mode = |path| s.host(&format!("stat -c %a {path}"));
+        let sub_agent = |flags: &str, program: &str| {
+            let inner = format!("sandbox-run {flags} -e LD_PRELOAD=./loosen.so -- {program}");
+            s.bare_sh(&format!("~/bin/runner {flags} --grant-ro ~/bin -- {inner}")).run()
+        };
+        sub_agent("", "./own").succeeds();
+        assert_eq!(mode("own"), "777\n");
+        for program in ["/proc/self/exe", "./script"] {
+            sub_agent("", program).exits(126);
+            if s.landlock_abi() >= 6 {
+                sub_agent("--allow-inner-sandbox", program).exits(libc::EROFS);
+            }
+            assert_eq!(mode("~/bin/runner"), "755\n");
+        }
+        let _run = s.started(
+            "box",
+            &mut s.bare_sh("exec ~/bin/runner start --json --name box --allow-inner-sandbox"),
+        );
+        s.runner("exec box -e LD_PRELOAD=./loosen.so -- ./script").run().exits(libc::EROFS);
+        assert_eq!(mode("~/bin/runner"), "755\n");
+    });
+}
+
+#[test]
+fn the_command_of_an_inner_sandbox_starts_as_any_other_does() {
+    each_caller(|s| {
+        s.write("text", "");
+        let state = "ls /proc/self/fd; grep -E '^(Sig(Blk|Ign)|Umask)' /proc/self/status; env | cut -d= -f1";
+        let run = |flags| s.host(&format!("umask 027; trap '' HUP; $RUNNER {flags} -- sh -c \"{state}\""));
+        assert_eq!(run("--allow-inner-sandbox"), run(""));
+        s.runner("--allow-inner-sandbox -- absent").run().exits(127).says("not found");
+        s.runner("--allow-inner-sandbox -- ./text").run().exits(126).says(EACCES);
+    });
+}
+
+#[test]
+fn no_interpreter_is_found_through_a_descriptor_of_inits() {
+    each_caller(|s| {
+        s.host("mkdir ~/private; cp /bin/true ~/private");
+        // Without Landlock's file rules, nothing else would stop it.
+        let run = |flags: &str, start: &str| {
+            s.write("script", format!("#!{start}{}\n", s.path("~/private/true")));
+            s.host("chmod +x script");
+            s.runner(&format!("--allow-inner-sandbox {flags} -- ./script")).run()
+        };
+        run("--grant-ro ~/private", "/proc/self/root").succeeds();
+        for number in 3..16 {
+            run("", &format!("/proc/self/fd/{number}")).exits(127);
+        }
+    });
+}

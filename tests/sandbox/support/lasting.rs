@@ -27,8 +27,9 @@ impl Scratch {
         self.started(name, &mut self.sh(&format!("start --json --name {name} {flags}"), script))
     }
 
+    /// The same for a `start --json` of the test's own.
     #[track_caller]
-    fn started(&self, name: &str, start: &mut Command) -> Lasting<'_> {
+    pub fn started(&self, name: &str, start: &mut Command) -> Lasting<'_> {
         let said: serde_json::Value = serde_json::from_str(&start.run().succeeds().stdout).unwrap();
         assert_eq!(said["name"], name);
         let runner = Pid::from_raw(said["pid"].as_i64().unwrap().try_into().unwrap());
