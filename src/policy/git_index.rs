@@ -25,6 +25,14 @@ impl Entry<'_> {
     pub fn is_gitlink(&self) -> bool {
         self.mode & 0o170000 == 0o160000
     }
+
+    /// Whether it leads out of the work tree or into a git directory. Git makes no such entry, but does not
+    /// check those that it reads: `git checkout` writes the file, and `git status` enters the repository.
+    pub fn is_stray(&self) -> bool {
+        let path = self.path.as_os_str().as_bytes();
+        let is_stray = |name: &[u8]| name == b".." || name.eq_ignore_ascii_case(b".git");
+        path.starts_with(b"/") || path.split(|&byte| byte == b'/').any(is_stray)
+    }
 }
 
 /// Calls `visit` for each entry. False, and no call: git may read this file otherwise, so git must be asked.
@@ -32,6 +40,14 @@ pub fn for_each(bytes: &[u8], mut visit: impl FnMut(Entry<'_>)) -> bool {
     // The file does not say how long an object id is. Only one length makes it come out even.
     let id_length = [20, 32].into_iter().find(|length| parse(bytes, *length, &mut |_| ()).is_some());
     id_length.and_then(|length| parse(bytes, length, &mut visit)).is_some()
+}
+
+/// Whether an entry [is stray](Entry::is_stray). None: git must be asked.
+///
+/// The length of an id is not guessed here, because a command can write a file that is harmless with the other.
+pub fn has_stray(bytes: &[u8], is_sha256: bool) -> Option<bool> {
+    let mut found = false;
+    parse(bytes, if is_sha256 { 32 } else { 20 }, &mut |entry| found |= entry.is_stray()).map(|()| found)
 }
 
 fn parse(bytes: &[u8], id_length: usize, visit: &mut dyn FnMut(Entry<'_>)) -> Option<()> {

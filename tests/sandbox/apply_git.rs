@@ -240,6 +240,22 @@ fn hooks_and_config_that_names_a_command_come_home_only_by_name() {
 }
 
 #[test]
+fn a_new_repositorys_index_that_leads_into_its_git_directory_is_left_out() {
+    each_caller(|s| {
+        s.repository(".");
+        let script = "for name in plain forged; do
+                          git init -q $name; mkdir -p $name/xgit/hooks; touch $name/xgit/hooks/pre-commit; git -C $name add .
+                      done; LC_ALL=C sed -i s,xgit/,.git/, forged/.git/index";
+        s.sh("--cow --name w", script).run().succeeds();
+        s.runner("apply w").run().says("forged/.git: it is protected").never_shows("plain/");
+        assert_eq!(s.host("git -C plain ls-files; git -C forged ls-files"), "xgit/hooks/pre-commit\n");
+        // Now the host has the repository, so git merges the index.
+        s.runner("apply w forged/.git").run().succeeds();
+        assert_eq!(s.host("git -C forged ls-files"), "");
+    });
+}
+
+#[test]
 fn a_branch_has_the_commits_and_the_rest_and_leaves_the_checkout_alone() {
     each_caller(|s| {
         s.host("mkdir dir; echo 1 | tee gone dir/f other; echo '*.log' > .gitignore");

@@ -14,6 +14,7 @@ const TOOLS: &str = r#"set -e; T=$HOME/trap; top=$PWD
     stop_rebase() { git commit -q --allow-empty -m two; GIT_SEQUENCE_EDITOR='sed -i 1ibreak' git rebase -qi "$@" HEAD~; }
     submodule() { nested ~/lib; git -c protocol.file.allow=always submodule -q add ~/lib lib; git commit -qm lib; }
     crowd() { mkdir big; (cd big; seq 400 | xargs mkdir); echo big > .git/info/exclude; }
+    forge() { git rm -q --cached README; LC_ALL=C sed -i "s,$1,$2," .git/${3:-index}; }
 "#;
 const STATUS: &str = "git status";
 const COMMIT: &str = "git commit --allow-empty -m host";
@@ -231,6 +232,32 @@ ways! {
         plant: "decoy x; mv x/* .; git config -f config core.worktree .; git config -f config core.repositoryformatversion 0; echo > .git/HEAD",
         named: "app/config",
     }
+    an_index_entry_for_a_repository_in_the_git_directory {
+        plant: "nested xgit/x; add xgit/x; arm xgit/x; mv xgit/x .git; forge xgit/x .git/x", named: ".git/index is now",
+    }
+    an_index_entry_for_a_hook {
+        plant: "hook xgit/hooks/pre-commit; add xgit; rm -r xgit; forge xgit/ .git/",
+        trigger: "git checkout .; git reset; git commit --allow-empty -m host", named: ".git/index is now",
+    }
+    an_index_entry_outside_the_work_tree {
+        plant: "hook AA/AA/next; add AA; rm -r AA; forge AA/AA/ ../../", trigger: "git checkout .; ~/next", named: ".git/index is now",
+    }
+    the_same_in_a_shared_index {
+        plant: "hook AA/AA/next; add AA; rm -r AA; git update-index --split-index; forge AA/AA/ ../../ 'sharedindex.*'",
+        trigger: "git checkout .; ~/next", named: ".git/index is now",
+    }
+    a_reflog_that_is_a_link {
+        plant: "git switch -qc '$($HOME/trap)'; ln -sf ~/.profile .git/logs/HEAD",
+        trigger: "git switch main; sed 's/.*moving from//' ~/.profile | sh", named: "logs/HEAD",
+    }
+    a_branchs_reflog_that_is_a_link {
+        plant: "ln -sf ~/.profile .git/logs/refs/heads/main",
+        trigger: "git commit --allow-empty -m x; test -e ~/.profile && ~/trap", named: "heads/main",
+    }
+    a_commit_message_that_is_a_link {
+        plant: "ln -sf ~/.profile .git/COMMIT_EDITMSG; echo $T > .git/MERGE_MSG",
+        trigger: "git commit --allow-empty --no-edit; sh ~/.profile", named: "COMMIT_EDITMSG",
+    }
     a_first_repository { prepare: "rm -r .git", plant: "git init -q; arm .", named: ".git/config" }
     a_repository_in_a_grant_that_is_no_checkout {
         flags: "--grant ~/all", prepare: "nested ~/all/one", plant: "arm ~/all/one",
@@ -240,6 +267,17 @@ ways! {
         holds: Always, plant: "$(test -n \"$RUNNER\" || echo sandbox-run --) git config core.fsmonitor $T",
         named: "sub-agent's changes to git's files",
     }
+}
+
+#[test]
+fn the_users_own_links_in_a_git_directory_stay_and_one_that_is_renamed_into_place_is_reported() {
+    each_caller(|s| {
+        s.repository(".");
+        s.host("mv .git/description notes; ln -s ../notes .git/description; mkdir ready; ln -s ~/.profile ready/HEAD");
+        s.sh("", "git commit -q --allow-empty -m x").run().succeeds().is_quiet();
+        s.host("test -L .git/description");
+        s.sh("", "rm -r .git/logs; mv ready .git/logs").run().succeeds().warns_about("logs/HEAD");
+    });
 }
 
 #[test]

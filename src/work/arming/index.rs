@@ -11,7 +11,7 @@ use crate::paths::RealPath;
 use crate::policy::git;
 use crate::policy::git_index::{self, Entry};
 use crate::policy::trace::Tracer;
-use crate::work::git::Scratch;
+use crate::work::git::{Scratch, is_sha256};
 
 const MAX_BYTES: u64 = 1 << 30;
 
@@ -29,6 +29,27 @@ impl Index<'_> {
         if git_index::for_each(&bytes, &mut visit) {
             return Ok(());
         }
+        self.ask_git(visit)
+    }
+
+    /// Whether an entry [is stray](Entry::is_stray).
+    pub fn has_stray(&self) -> io::Result<bool> {
+        let path = self.git_dir.join("index");
+        let Some(bytes) = self.host.tree.read(path.relative(), MAX_BYTES)? else { return Ok(false) };
+        let tracer = Tracer::default();
+        let file = git::common_dir_of(&tracer, self.git_dir).join("config");
+        let config = git::read(&tracer, &tracer.trace(&file, &*file).real);
+        if config.is_none() && file.exists() {
+            return Err(io::Error::other(format!("cannot read {file}")));
+        }
+        if let Some(found) = git_index::has_stray(&bytes, is_sha256(&config.unwrap_or_default())) {
+            return Ok(found);
+        }
+        let mut found = false;
+        self.ask_git(|entry| found |= entry.is_stray()).map(|()| found)
+    }
+
+    fn ask_git(&self, mut visit: impl FnMut(Entry<'_>)) -> io::Result<()> {
         let (scratch, mut command) = self.git(&["ls-files", "-t", "--stage", "-z"])?;
         // Each is `TAG MODE ID STAGE<tab>PATH`.
         for line in scratch.finish(&mut command, b"")?.split(|&byte| byte == 0) {

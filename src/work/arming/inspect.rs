@@ -4,7 +4,7 @@
 //! or is in a repository that the run made or put in an index, and is then kept in the store.
 
 use std::collections::BTreeSet;
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -14,6 +14,7 @@ use rustix::fs::FileType;
 use super::files::{Content, Files, Host, may_be_hook};
 use super::held::Held;
 use super::index::Index;
+use super::links;
 use super::note::Note;
 use super::placeholders::COMMONDIR;
 use super::search::{Found, Search, changed};
@@ -73,6 +74,9 @@ fn sensitive(host: &Host, note: &Note, git_dir: &RealPath) -> io::Result<Vec<(Re
                 continue;
             }
             b"objects" => {
+                if git_dir.join(git_data::ALTERNATES).symlink_metadata().is_err() {
+                    continue;
+                }
                 // Through a link, a launch does not follow it.
                 let trace = Tracer::default().trace(git_dir, git_data::ALTERNATES);
                 found.extend(
@@ -242,6 +246,65 @@ impl<'a> Check<'a, '_> {
                     .warn(format!("{path} is now {aside}, because it could not be checked or stored: {why}"));
             }
         }
+        let links = self.links(git_dir, origin);
+        self.index(git_dir, origin).and(links)
+    }
+
+    /// Holds back the run's links that git would write through.
+    fn links(&mut self, git_dir: &RealPath, origin: Origin) -> io::Result<()> {
+        for path in links::find(self.host, self.note, git_dir)? {
+            let Some(link) = self.host.insist(&path.join(".."), || self.host.read(&path))? else { continue };
+            // `core.preferSymlinkRefs` makes such a one, and git reads it as a ref.
+            let is_ref = link.bytes.starts_with(b"refs/") && !link.bytes.windows(2).any(|two| two == b"..");
+            if link.is_file() || is_ref && path == git_dir.join("HEAD") {
+                continue;
+            }
+            let is_runs = self.has_changed(&path) || matches!(origin, Origin::Run);
+            // A directory with an older link in it may have been renamed into place.
+            let is_suspect = || {
+                let mut above =
+                    path.ancestors().skip(1).map(RealPath::new).take_while(|it| it.is_below(git_dir));
+                above.any(|it| self.has_changed(&it))
+                    || matches!(origin, Origin::Unknown) && self.has_changed(git_dir)
+            };
+            if is_runs && !self.is_fixture(git_dir, &path) {
+                if let Err(cause) = self.take(&path, Some(&link), None, vec!["a link".to_owned()]) {
+                    let (why, aside) = (reason(cause), self.host.set_aside(&path)?);
+                    self.held.warn(format!("{path} is now {aside}, because it could not be stored: {why}"));
+                }
+            } else if is_runs || is_suspect() {
+                self.held.warn(format!(
+                    "git may write through the link {path}, which may be the run's; check it before you trust it"
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// Sets aside an index with an entry that leads into a git directory, or out of the work tree.
+    fn index(&mut self, git_dir: &RealPath, origin: Origin) -> io::Result<()> {
+        let path = git_dir.join("index");
+        let is_new_part = |(name, _): &(OsString, _)| {
+            name.as_bytes().starts_with(b"sharedindex.") && self.has_changed(&git_dir.join(name))
+        };
+        // Only a guarded directory is pinned. Any other may have been put together of older files.
+        let may_be_runs = matches!(origin, Origin::Run)
+            || self.has_changed(&path)
+            || self.host.list_once(git_dir)?.iter().any(is_new_part)
+            || !self.note.git_dirs.contains(git_dir) && self.has_changed(git_dir);
+        let index = Index { host: self.host, store: self.store, git_dir, work_tree: &git_dir.join("..") };
+        if !may_be_runs || !self.note.is_checked(&path) || !index.has_stray()? {
+            return Ok(());
+        }
+        let what = "names a path in a git directory or outside the work tree, which git would write or enter";
+        let warning = match self.is_fixture(git_dir, &path) {
+            true => format!("{path} {what}; check it before you trust it"),
+            false => format!(
+                "{path} is now {}, because it {what}\n  make a new one with: git reset",
+                self.host.set_aside(&path)?
+            ),
+        };
+        self.held.warn(warning);
         Ok(())
     }
 

@@ -4,7 +4,7 @@
 //! | When | Files |
 //! |---|---|
 //! | From the launch to the end | `note`, `copies`, `placeholders`, `hidden` |
-//! | When the run has ended, or a sweep finds it killed | `search`, `inspect`, `held` |
+//! | When the run has ended, or a sweep finds it killed | `search`, `inspect`, `links`, `held` |
 //! | Reading and writing what a command chose | `files`, `index` |
 
 mod copies;
@@ -13,6 +13,7 @@ pub(super) mod held;
 mod hidden;
 mod index;
 mod inspect;
+mod links;
 mod note;
 mod placeholders;
 mod search;

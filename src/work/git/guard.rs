@@ -6,7 +6,9 @@ use std::path::{Component, Path};
 
 use super::config::Settings;
 use super::harmless::{Judge, redirected_pushes};
+use super::is_sha256;
 use crate::paths::RealPath;
+use crate::policy::git_index;
 use crate::work::layer::{Change, Layer};
 use crate::work::version::Version;
 
@@ -58,8 +60,28 @@ pub fn risk(layer: &Layer, change: &Change) -> Risk {
             Settings::read(&text).is_ok_and(|options| options.last("options.strategy").is_none())
         })),
         b"alternates" | b"strategy" => unless(false),
+        // An index has no name of its own in `apply`.
+        b"index" if may_have_stray_entry(layer, change, new) => Risk::Command(change.target.join("..")),
         _ => Risk::Ordinary,
     }
+}
+
+/// In a repository that the host has, git merges the index, and takes no such entry. Any other is copied, so
+/// it must be of the one format that we read without git.
+fn may_have_stray_entry(layer: &Layer, change: &Change, new: &Version) -> bool {
+    let has_long_ids = |directory: &Path| match Version::at(&layer.source, &directory.join("config")) {
+        Ok(config) => {
+            config.filter(Version::is_file).is_some_and(|it| it.bytes().map_or(true, |it| is_sha256(&it)))
+        }
+        Err(_) => true,
+    };
+    let mut git_dirs = change.path.ancestors().skip(1).take_while(|above| layer.git_dir(above).is_some());
+    // A submodule's branch may have that name too.
+    let is_plain = |bytes: &[u8]| {
+        !bytes.starts_with(b"DIRC")
+            || git_index::has_stray(bytes, false) == Some(false) && !git_dirs.any(has_long_ids)
+    };
+    !new.bytes().ok().as_deref().is_some_and(is_plain)
 }
 
 /// Where `path` leads from `directory`, if no link can make that differ from what it says.

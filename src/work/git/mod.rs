@@ -24,7 +24,7 @@ pub use self::changes::{RepositoryChanges, read_changes};
 pub use self::guard::{Risk, push_warnings, risk};
 pub use self::launch::note_launch;
 pub use self::merge::{Merge, merge};
-pub use self::scratch::{Scratch, merges_otherwise};
+pub use self::scratch::{Scratch, is_sha256, merges_otherwise};
 pub use self::tracked::Tracked;
 pub use self::update::Update;
 use super::tree::Tree;

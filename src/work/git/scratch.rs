@@ -15,6 +15,7 @@ use std::rc::Rc;
 use rustix::fs::RenameFlags;
 use tempfile::TempDir;
 
+use super::config::Settings;
 use crate::paths::RealPath;
 use crate::policy::git::read;
 use crate::policy::trace::Tracer;
@@ -100,6 +101,13 @@ pub fn merges_otherwise(texts: [&[u8]; 3], merged: &[u8]) -> io::Result<bool> {
     Ok(matches!(output.status.code(), Some(0..=127)) && output.stdout != merged)
 }
 
+/// Whether the repository that has this configuration names its objects by SHA-256.
+pub fn is_sha256(config: &[u8]) -> bool {
+    let is_named = |settings: Settings| settings.last("extensions.objectformat") == Some("sha256");
+    String::from_utf8_lossy(config).to_ascii_lowercase().contains("objectformat")
+        && Settings::read(config).is_ok_and(is_named)
+}
+
 fn settings(list: &[u8]) -> Vec<(String, String)> {
     let list = String::from_utf8_lossy(list);
     let pairs = list.split_terminator('\0').map(|entry| entry.split_once('\n').unwrap_or((entry, "true")));
@@ -112,9 +120,8 @@ impl Scratch {
         Tree::open(store)?.make_directory(history::DIRECTORY.as_ref(), 0o700)?;
         let directory = TempDir::with_prefix_in(history::SCRATCH, store.join(history::DIRECTORY))?;
         let (tree, hosts) = (Rc::new(Tree::open(directory.path())?), Tree::open(host)?);
-        let config = read(&Tracer::default(), &host.join("config")).unwrap_or_default().to_ascii_lowercase();
-        let is_sha256 = |line: &str| line.trim_start().starts_with("objectformat") && line.contains("sha256");
-        let format = match String::from_utf8_lossy(&config).lines().any(is_sha256) {
+        let config = read(&Tracer::default(), &host.join("config")).unwrap_or_default();
+        let format = match is_sha256(&config) {
             true => "repositoryformatversion = 1\n[extensions]\nobjectformat = sha256",
             false => "repositoryformatversion = 0",
         };

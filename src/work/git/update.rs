@@ -95,7 +95,9 @@ impl Update {
         self.indexes.iter().filter(|(_, staged)| !staged.is_empty()).try_for_each(|(head, staged)| {
             load_host_index(git, head, writer.edits)?;
             git.stage(staged)?;
-            writer.index(head, git.tree.read(index::FILE.as_ref(), u32::MAX.into())?.unwrap_or_default())
+            // Git makes none if it takes no entry, and cannot read an empty file.
+            let merged = git.tree.read(index::FILE.as_ref(), u32::MAX.into())?;
+            merged.map_or(Ok(()), |bytes| writer.index(head, bytes))
         })
     }
 
