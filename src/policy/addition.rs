@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::guards::{self, Entry, Guard, Guards};
 use super::ignored::Ignored;
-use super::places::{AGENT_LOGINS, KEY_STORES};
+use super::places::{AGENT_LOGINS, KEY_STORES, Places};
 use super::trace::Tracer;
 use super::{Access, Grant, Policy, Role, Source, Verdict, placeholders};
 use crate::error::{Result, error};
@@ -67,7 +67,8 @@ impl Addition {
         let is_unheld = |login: &RealPath| {
             policy.verdict(login).access().is_none() && !policy.authority.home_copies.contains_key(login)
         };
-        let logins = AGENT_LOGINS.iter().map(|login| home.join(login));
+        let moved = Places::find().moved_logins().into_iter().map(|(login, _)| login);
+        let logins = AGENT_LOGINS.iter().map(|login| home.join(login)).chain(moved);
         let logins = logins.filter(|login| login.join("..").is_below(&self.path) && is_unheld(login));
         let stores =
             stores.chain(logins.map(|login| Entry::exact(Guard::Hide, login, 0, "an agent's login")));

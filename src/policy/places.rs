@@ -84,6 +84,17 @@ pub(super) const AGENT_LOGINS: &[&str] = &[
     ".qwen/settings.json",
 ];
 
+/// The variables that move those logins. Each names the first directory, and moves what is in the second.
+const LOGIN_VARIABLES: [(&str, &str, &str); 7] = [
+    ("CLAUDE_CONFIG_DIR", ".claude", ".claude"),
+    ("CODEX_HOME", ".codex", ".codex"),
+    ("COPILOT_HOME", ".copilot", ".copilot"),
+    ("GEMINI_CLI_HOME", "", ".gemini"),
+    ("PI_CODING_AGENT_DIR", ".pi/agent", ".pi/agent"),
+    ("QWEN_HOME", ".qwen", ".qwen"),
+    ("XDG_DATA_HOME", ".local/share", ".local/share"),
+];
+
 /// The variables that move the directories in which all tools keep their files, and where those usually are.
 pub(super) const BASE_DIRECTORIES: [(&str, &str); 4] = [
     ("XDG_CONFIG_HOME", ".config"),
@@ -262,6 +273,19 @@ impl Places {
         named.filter(|path| path.is_absolute() && *path != *self.home.real.join(usual))
     }
 
+    /// Where the logins are that a variable has moved, each with that variable.
+    pub fn moved_logins(&self) -> Vec<(RealPath, &'static str)> {
+        let mut logins = Vec::new();
+        for (variable, usual, moves) in LOGIN_VARIABLES {
+            let Some(directory) = self.moved(variable, usual) else { continue };
+            let directory = self.tracer.trace(&self.home.real, directory).real;
+            let inside = AGENT_LOGINS.iter().map(Path::new).filter(|login| login.starts_with(moves));
+            let inside = inside.filter_map(|login| login.strip_prefix(usual).ok());
+            logins.extend(inside.map(|rest| (directory.join(rest), variable)));
+        }
+        logins
+    }
+
     /// Where our profiles, runs and caches really are.
     pub fn own_directories(&self) -> &[RealPath] {
         self.own_directories.get_or_init(|| {
@@ -314,11 +338,13 @@ impl Places {
 
     /// As [`Self::sensitivity`], for a path that an agent has chosen. A directory with an agent's login counts too.
     pub fn caution(&self, path: &RealPath) -> Option<&'static str> {
-        let shows = |login: &&str| {
+        let shows = |login: RealPath| {
             let login = self.tracer.trace(&self.home.real, login).real;
             *path == login || *path == login.join("..")
         };
-        let login = || AGENT_LOGINS.iter().any(shows).then_some("where an agent keeps its login");
+        let moved = self.moved_logins().into_iter().map(|(login, _)| login);
+        let mut logins = AGENT_LOGINS.iter().map(|login| self.home.real.join(login)).chain(moved);
+        let login = || logins.any(shows).then_some("where an agent keeps its login");
         self.sensitivity(path, &self.key_stores().0).or_else(login)
     }
 

@@ -50,6 +50,39 @@ fn a_moved_key_store_is_hidden_in_a_wider_grant_and_fleet_still_names_its_own() 
 }
 
 #[test]
+fn a_moved_login_is_hidden_in_a_wider_grant_from_all_but_its_agent() {
+    each_caller(|s| {
+        for (agent, variable, login) in [
+            ("claude", "CLAUDE_CONFIG_DIR", ".credentials.json"),
+            ("codex", "CODEX_HOME", "auth.json"),
+            ("gemini", "GEMINI_CLI_HOME", ".gemini/oauth_creds.json"),
+            ("opencode", "XDG_DATA_HOME", "opencode/auth.json"),
+            ("pi", "PI_CODING_AGENT_DIR", "auth.json"),
+        ] {
+            let (moved, login) = (s.path(&format!("~/all/{agent}")), format!("~/all/{agent}/{login}"));
+            s.write(&login, "hunter2");
+            let read = |flags: &str| s.sh(flags, &format!("cat {login}")).env(variable, &moved).run();
+            read("--grant ~").is_denied();
+            read(&format!("--grant ~ -p dev -p {agent}")).prints("hunter2");
+            read(&format!("--grant-ro {}", login.rsplit_once('/').unwrap().0)).prints("hunter2");
+        }
+    });
+}
+
+#[test]
+fn a_moved_login_is_hidden_in_a_live_grant() {
+    each_caller(|s| {
+        s.write("~/all/codex/auth.json", "hunter2");
+        s.write("~/all/codex/other", "plain");
+        let _run =
+            s.started("box", s.runner("start --json --name box").env("CODEX_HOME", s.path("~/all/codex")));
+        s.runner("grant box ~/all").run().succeeds();
+        s.sh("exec box", "cat ~/all/codex/other").run().prints("plain");
+        s.sh("exec box", "cat ~/all/codex/auth.json").run().is_denied();
+    });
+}
+
+#[test]
 fn a_moved_cache_is_warm_and_apart_from_the_hosts() {
     each_caller(|s| {
         for top in PLACES {

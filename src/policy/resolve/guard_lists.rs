@@ -7,12 +7,12 @@ use std::path::Path;
 use super::{Resolver, launch_dir};
 use crate::error::Result;
 use crate::paths::{PathMap, RealPath, Tree};
-use crate::policy::expand::Expanded;
+use crate::policy::expand::{Expanded, expand};
 use crate::policy::git::Checkout;
 use crate::policy::guards::{self, Entry, Guard};
 use crate::policy::ignored::Ignored;
 use crate::policy::places::AGENT_LOGINS;
-use crate::policy::profile::{Layer, Origin};
+use crate::policy::profile::{Layer, Origin, Text};
 use crate::policy::{
     Access, Authority, BESIDE_PROGRAMS, Grant, Isolation, OWN_CONFIG, OWN_STATE, PROFILE_IN_USE, Role,
     Source, catalog, placeholders,
@@ -199,9 +199,26 @@ impl Resolver<'_> {
                 !matches!(grant.role, Role::Private(_)) && login.join("..").is_below(at)
             })
         };
+        let moved = self.places.moved_logins().into_iter();
+        let moved =
+            moved.filter(|(login, variable)| !self.is_login_meant(login, variable)).map(|(login, _)| login);
         // A sub-agent's view has its parent's guards.
-        let logins = AGENT_LOGINS.iter().filter(|_| self.parent.is_none()).map(|login| home.join(login));
+        let logins =
+            AGENT_LOGINS.iter().map(|login| home.join(login)).chain(moved).filter(|_| self.parent.is_none());
         logins.filter(is_in_wider_grant).map(|login| Entry::exact(Guard::Hide, login, 0, "an agent's login"))
+    }
+
+    /// Whether the command is meant to use a login that `variable` has moved. Within a wider grant, a directory
+    /// that a variable names gets no grant of its own that would show it.
+    fn is_login_meant(&self, login: &RealPath, variable: &str) -> bool {
+        let (authority, places) = (&self.policy.authority, self.places);
+        let names_its_directory = |text: &Text| {
+            let path = expand(&text.0, &authority.home, &|name| places.variable(name));
+            path.is_ok_and(|path| places.tracer.trace(&authority.home, path.text).real == login.join(".."))
+        };
+        // Every tool is told of the base directories.
+        !variable.starts_with("XDG_") && authority.variables.inherits(variable.as_ref()).is_some()
+            || self.layers.iter().flat_map(|layer| &layer.profile.home.write).any(names_its_directory)
     }
 
     /// No layer can lift these: an agent that could write a profile would choose its next policy.
