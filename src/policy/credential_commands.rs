@@ -3,6 +3,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::Read;
+use std::iter::successors;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use super::egress::{Credential, Secret};
@@ -11,16 +15,38 @@ use super::{Access, Policy};
 use crate::error::{Result, error};
 use crate::paths::RealPath;
 
+/// The lists of places from which a loader or an interpreter takes code.
+const CODE_PATHS: [&str; 11] = [
+    "BASH_ENV",
+    "CLASSPATH",
+    "GEM_HOME",
+    "GEM_PATH",
+    "LD_LIBRARY_PATH",
+    "LD_PRELOAD",
+    "NODE_PATH",
+    "PERL5LIB",
+    "PYTHONHOME",
+    "PYTHONPATH",
+    "RUBYLIB",
+];
+/// These look for modules beside the script that they run, or beside their own file.
+const LOAD_FROM_BESIDE: [&str; 2] = ["node", "python"];
+/// How many scripts the kernel lets be each other's interpreters.
+const MAX_INTERPRETERS: usize = 5;
+
 /// It is settled once, before the sandbox runs.
 #[derive(Clone, Default)]
 pub struct CredentialCommands {
     /// The program that each first word stands for.
     programs: BTreeMap<OsString, PathBuf>,
     directories: Vec<RealPath>,
-    /// The programs, the files that their arguments name, and the routes of the links in `directories`.
+    /// The programs, their interpreters, the files that their arguments name, the places in [`CODE_PATHS`], and
+    /// the routes of the links in `directories`.
     files: BTreeSet<RealPath>,
     /// The links for which a directory was taken off `PATH`.
-    pub unsafe_entries: Vec<RealPath>,
+    unsafe_entries: Vec<RealPath>,
+    /// Those of [`CODE_PATHS`] that named a place which the sandbox can write, each with the rest of its places.
+    pub cut_variables: Vec<(&'static str, OsString)>,
 }
 
 impl CredentialCommands {
@@ -39,12 +65,53 @@ impl CredentialCommands {
                 }
                 found.files.insert(path);
             }
+            // Guarding that one file would not do: an interpreter's modules lie around it.
+            let lines: Vec<_> = successors(first_line(&program), |line| first_line(line.first()?))
+                .take(MAX_INTERPRETERS)
+                .collect();
+            for path in lines.iter().filter_map(|line| line.first()).flat_map(|file| route(&tracer, file)) {
+                if is_writable(policy, &path) {
+                    return Err(complain(format!("the sandbox can write its interpreter, {path}"))
+                        .remedy("--protect the directory that it is installed in, or use another"));
+                }
+                found.files.insert(path);
+            }
+            if lines.iter().flatten().chain([&program]).any(|word| loads_from_beside(word)) {
+                let files = named_files(argv).chain([&*program]).flat_map(|file| route(&tracer, file));
+                if let Some(directory) = files.map(|file| file.join("..")).find(|it| is_writable(policy, it))
+                {
+                    tracing::warn!(
+                        "the credential for {target}: {secret} runs outside the sandbox, and may load modules from \
+                         {directory}, which the sandbox can write\n  move it, or --protect that directory"
+                    );
+                }
+            }
             found.programs.insert(argv[0].clone(), program);
         }
         if !found.programs.is_empty() {
             directories(policy).for_each(|directory| found.add_if_safe(policy, &tracer, directory));
+            CODE_PATHS.into_iter().for_each(|name| found.cut_variable(policy, &tracer, name));
         }
         Ok(found)
+    }
+
+    fn cut_variable(&mut self, policy: &Policy, tracer: &Tracer, name: &'static str) {
+        let Some(value) = std::env::var_os(name) else { return };
+        let is_separator = |byte: &u8| *byte == b':' || *byte == b' ' && name == "LD_PRELOAD";
+        let (safe, writable): (Vec<_>, Vec<_>) = (value.as_bytes().split(is_separator))
+            .map(|place| (OsStr::from_bytes(place), route(tracer, OsStr::from_bytes(place).as_ref())))
+            .partition(|(_, route)| !route.iter().any(|path| is_writable(policy, path)));
+        let (places, routes): (Vec<_>, Vec<_>) = safe.into_iter().unzip();
+        self.files.extend(routes.into_iter().flatten());
+        self.cut_variables.extend((!writable.is_empty()).then(|| (name, places.join(OsStr::new(":")))));
+    }
+
+    /// What a command was kept from, which may be why it has failed.
+    pub fn lack(&self) -> Option<String> {
+        let directory =
+            self.unsafe_entries.first().map(|entry| format!("its PATH lacks the directory of {entry}"));
+        let place = || self.cut_variables.first().map(|(name, _)| format!("its {name} lacks a place"));
+        directory.or_else(place).map(|lack| format!("{lack}, which the sandbox could change"))
     }
 
     /// Any entry of a directory may be run as a helper, so none may lead to what the sandbox can write.
@@ -99,6 +166,21 @@ pub(super) fn program(policy: &Policy, word: &OsStr) -> Option<PathBuf> {
         path.is_file() && rustix::fs::access(path.as_path(), rustix::fs::Access::EXEC_OK).is_ok()
     };
     directories(policy).map(|directory| directory.to_path_buf().join(word)).find(is_program)
+}
+
+/// The interpreter and its arguments, if `file` is a script.
+fn first_line(file: &Path) -> Option<Vec<PathBuf>> {
+    // The kernel reads no more than this.
+    let (file, mut start) = (Path::new("/").join(file), Vec::new());
+    File::open(file.is_file().then_some(file)?).ok()?.take(256).read_to_end(&mut start).ok()?;
+    let line = start.strip_prefix(b"#!")?.split(|byte| b"\n\0".contains(byte)).next()?;
+    let words = line.split(|byte| b" \t".contains(byte)).filter(|word| !word.is_empty());
+    Some(words.map(|word| OsStr::from_bytes(word).into()).collect())
+}
+
+fn loads_from_beside(program: &Path) -> bool {
+    let name = program.file_name().unwrap_or_default().as_bytes();
+    LOAD_FROM_BESIDE.iter().any(|known| name.starts_with(known.as_bytes()))
 }
 
 pub(super) fn named_files(argv: &[OsString]) -> impl Iterator<Item = &Path> {

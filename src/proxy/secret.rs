@@ -76,10 +76,8 @@ pub(super) fn header(
         Secret::File(path) => first_line(&file::read(path, MAX_BYTES).cannot(format_args!("read {path}"))?),
         Secret::Command(argv) => {
             let output = output_of(argv, commands, read).cannot(format_args!("run {from}"));
-            first_line(&output.map_err(|why| match commands.unsafe_entries.first() {
-                Some(entry) => {
-                    error!("{why}; its PATH lacks the directory of {entry}, which the sandbox could change")
-                }
+            first_line(&output.map_err(|why| match commands.lack() {
+                Some(lack) => error!("{why}; {lack}"),
                 None => why,
             })?)
         }
@@ -120,7 +118,14 @@ fn output_of(
     commands: &CredentialCommands,
     read: impl FnOnce(&mut Child) -> io::Result<Vec<u8>>,
 ) -> io::Result<Vec<u8>> {
-    let mut child = Command::new(commands.program(&argv[0]).ok_or(io::ErrorKind::NotFound)?)
+    let mut command = Command::new(commands.program(&argv[0]).ok_or(io::ErrorKind::NotFound)?);
+    for (name, rest) in &commands.cut_variables {
+        match rest.is_empty() {
+            true => command.env_remove(name),
+            false => command.env(name, rest),
+        };
+    }
+    let mut child = command
         .arg0(&argv[0])
         .args(&argv[1..])
         .env("PATH", commands.search_path())

@@ -146,6 +146,41 @@ fn a_link_on_the_path_does_not_let_the_sandbox_change_what_is_run() {
 }
 
 #[test]
+fn a_command_whose_interpreter_the_sandbox_can_write_is_refused() {
+    each_caller(|s| {
+        s.write("~/tok", format!("#! {} -e\necho one", s.path("env/sh")));
+        s.host("chmod +x ~/tok; mkdir env; ln -s /bin/sh env");
+        key_profile(s, "command = ['~/tok']");
+        s.launch("-p key").is_refused(&["its interpreter", &s.path("env/sh")]);
+        s.launch("-p key --protect env").prints("started");
+    });
+}
+
+#[test]
+fn a_command_takes_no_code_from_a_variables_place_that_the_sandbox_can_write() {
+    each_caller(|s| {
+        s.host("mkdir lib ~/lib");
+        key_profile(s, "command = ['sh', '-c', 'printenv PYTHONPATH > ~/seen; echo one']");
+        let both = format!("{}:{}", s.path("lib"), s.path("~/lib"));
+        for (flags, seen) in [("-p key", s.path("~/lib")), ("-p key --protect lib", both.clone())] {
+            s.sh(flags, "true").env("PYTHONPATH", &both).run().succeeds();
+            assert_eq!(s.read("~/seen").trim_end(), seen);
+        }
+    });
+}
+
+#[test]
+fn a_script_that_would_load_modules_from_the_project_is_named() {
+    each_caller(|s| {
+        s.needs(PYTHON);
+        s.write("tools/tok.py", "print('one')");
+        key_profile(s, &format!("command = ['{PYTHON}', '{}']", s.path("tools/tok.py")));
+        s.launch("-p key").succeeds().warns_about("may load modules");
+        s.launch("-p key --protect tools").succeeds().is_quiet();
+    });
+}
+
+#[test]
 fn no_live_grant_lets_the_sandbox_change_what_is_run() {
     each_caller(|s| {
         s.write("~/tools/bin/other", "");
