@@ -12,6 +12,7 @@ use crate::policy::addition::Addition;
 use crate::policy::change::{Change, Part, What};
 use crate::policy::credential_commands::CredentialCommands;
 use crate::policy::host_change::HostChange;
+use crate::policy::places::Places;
 use crate::policy::plan::{self, Host};
 use crate::policy::trace::Tracer;
 use crate::policy::{Access, Held, Isolation, Network, Policy, Verdict};
@@ -162,6 +163,9 @@ impl<'a> Grants<'a> {
         let tracer = if is_file { Tracer::default() } else { Tracer::of_tree(path, &tree) };
         let (plan, widened) = plan::live_grant::make(&self.held.policy, self.host, addition, &tracer)?;
         self.commands.admit_grant(&addition.path, &widened)?;
+        if widened.authority.depth == 0 {
+            crate::store::note_writable_grants(&widened, &Places::find());
+        }
         Ok((plan, widened))
     }
 

@@ -279,6 +279,34 @@ fn a_part_or_a_file_that_an_earlier_run_has_linked_elsewhere_earns_no_grant() {
 }
 
 #[test]
+fn a_link_that_was_planted_in_a_live_grant_earns_no_grant() {
+    each_caller(|s| {
+        write_program(s, "~/private/bin/deploy", "#!/bin/sh\necho hunter2\n");
+        s.host("mkdir ~/tools ~/bin; ln -s ~/private/bin/deploy ~/bin");
+        let run = s.start("box", "");
+        s.runner("grant box ~/tools").run().succeeds();
+        run.sh("ln -s ~/private/bin/deploy ~/tools").succeeds();
+        run.stop();
+        assert_shows_no_secret(s, "~/tools");
+        with_path(s, "~/bin", "", "deploy").run().prints("hunter2");
+    });
+}
+
+#[test]
+fn the_note_of_a_writable_grant_goes_once_it_is_old_and_the_grant_is_gone() {
+    each_caller(|s| {
+        let notes = "~/.local/state/sandbox-run/written";
+        s.host("mkdir ~/stays ~/gone ~/young ~/next");
+        s.launch("--grant ~/stays --grant ~/gone").succeeds();
+        s.host(&format!("touch -d '31 days ago' {notes}/[0-9a-f]*"));
+        s.launch("--grant ~/young").succeeds();
+        s.host(&format!("rmdir ~/gone ~/young; touch -d '2 days ago' {notes}/pruned"));
+        s.launch("--grant ~/next").succeeds();
+        assert_eq!(s.host(&format!("grep -rho '[^/]*$' {notes} | sort")), "app\nnext\nstays\nyoung\n");
+    });
+}
+
+#[test]
 fn a_link_in_a_cache_earns_no_grant() {
     each_caller(|s| {
         write_program(s, "~/private/bin/deploy", "#!/bin/sh\necho hunter2\n");
