@@ -14,18 +14,19 @@ const MAX_BYTES: u64 = 1 << 20;
 const MAX_DEPTH: usize = 32;
 const MAX_LAYERS: usize = 256;
 
-macro_rules! built_in {
-    ($($name:literal)*) => {
-        &[$(($name, include_str!(concat!("../../profiles/", $name, ".toml")))),*]
-    };
+/// A file of `profiles/`.
+struct BuiltIn {
+    name: &'static str,
+    toml: &'static str,
+    /// The same, as `build.rs` has converted it.
+    json: &'static str,
 }
 
-/// The name and text of each file in `profiles/`. A test fails if one is missing here.
-const BUILT_IN: &[(&str, &str)] = built_in! {
-    "aider" "asdf" "base" "caches" "ci" "claude" "codex" "conda" "copilot" "dev" "fleet" "gemini" "git"
-    "go" "gpg-agent" "java" "mise" "nix" "node" "opencode" "pi" "python" "qwen" "review"
-    "rust" "ssh-agent" "toolchains"
-};
+const BUILT_IN: &[BuiltIn] = include!(concat!(env!("OUT_DIR"), "/profiles.rs"));
+
+fn built_in(origin: &Origin) -> Option<&'static BuiltIn> {
+    BUILT_IN.iter().find(|known| *origin == Origin::BuiltIn(known.name))
+}
 
 /// The places where profiles are looked for, best first.
 pub struct Catalog {
@@ -47,7 +48,7 @@ impl Catalog {
             }
         }
         found.extend(
-            BUILT_IN.iter().filter(|(known, _)| name == *known).map(|(known, _)| Origin::BuiltIn(known)),
+            BUILT_IN.iter().filter(|known| name == known.name).map(|known| Origin::BuiltIn(known.name)),
         );
         Ok(found)
     }
@@ -84,7 +85,7 @@ impl Catalog {
     pub fn names(&self) -> BTreeSet<String> {
         let files = self.directories.iter().flat_map(|directory| files_in(directory));
         let own = files.filter_map(|path| Some(path.file_stem()?.to_str()?.to_owned()));
-        own.chain(BUILT_IN.iter().map(|(name, _)| (*name).to_owned())).collect()
+        own.chain(BUILT_IN.iter().map(|known| known.name.to_owned())).collect()
     }
 
     /// `base`, then each of `names` after all that it extends.
@@ -157,13 +158,17 @@ pub fn describe(origin: &Origin) -> String {
 }
 
 pub fn load(origin: &Origin) -> Result<Profile> {
-    super::profile::parse(&text(origin)?, &describe(origin))
+    match built_in(origin) {
+        Some(known) => {
+            serde_json::from_str(known.json).map_err(|cause| error!("{}: {cause}", describe(origin)))
+        }
+        None => super::profile::parse(&text(origin)?, &describe(origin)),
+    }
 }
 
 pub fn text(origin: &Origin) -> Result<String> {
     let Origin::File(path) = origin else {
-        let found = BUILT_IN.iter().find(|(name, _)| *origin == Origin::BuiltIn(name));
-        return Ok(found.map(|(_, text)| (*text).to_owned()).unwrap_or_default());
+        return Ok(built_in(origin).map_or("", |known| known.toml).to_owned());
     };
     let text =
         crate::file::read_text(path, MAX_BYTES).cannot(format_args!("read the profile {}", show(path)))?;
@@ -173,6 +178,17 @@ pub fn text(origin: &Origin) -> Result<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_built_in_profile_is_what_its_text_says() {
+        for known in BUILT_IN {
+            let from_text: Profile = crate::policy::profile::parse(known.toml, known.name).unwrap();
+            assert_eq!(
+                format!("{:?}", load(&Origin::BuiltIn(known.name)).unwrap()),
+                format!("{from_text:?}")
+            );
+        }
+    }
 
     #[test]
     fn every_file_in_profiles_is_built_in_and_unfolds() {
