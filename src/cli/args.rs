@@ -24,11 +24,13 @@ pub struct Cli {
     #[command(subcommand)]
     pub subcommand: Option<Subcommand>,
     #[command(flatten)]
+    pub reporting: Reporting,
+    #[command(flatten)]
     pub run: Run,
 }
 
 #[derive(clap::Args)]
-pub struct Run {
+pub struct Reporting {
     /// Show each step, for debugging
     #[arg(short, long, global = true)]
     pub verbose: bool,
@@ -38,6 +40,10 @@ pub struct Run {
     /// If sandbox-run itself fails, print the error as one line of JSON
     #[arg(long, global = true)]
     pub json_errors: bool,
+}
+
+#[derive(clap::Args, Default)]
+pub struct Run {
     /// The command and its arguments
     #[arg(last = true, required = true, value_name = "COMMAND")]
     pub command: Vec<OsString>,
@@ -45,10 +51,48 @@ pub struct Run {
     pub options: Options,
 }
 
+// The two halves of `Cli`. Most of what clap costs is building the arguments that are not used.
+#[derive(Parser)]
+#[command(name = "sandbox-run", args_override_self = true)]
+struct OnlyRun {
+    #[command(flatten)]
+    reporting: Reporting,
+    #[command(flatten)]
+    run: Run,
+}
+
+#[derive(Parser)]
+#[command(name = "sandbox-run", args_override_self = true)]
+struct OnlySubcommand {
+    #[command(flatten)]
+    reporting: Reporting,
+    #[command(subcommand)]
+    subcommand: Subcommand,
+}
+
 impl Cli {
+    pub fn read() -> Result<Self, clap::Error> {
+        let is_reporting = |word: &OsString| ["-q", "-v", "--json-errors"].iter().any(|flag| word == flag);
+        let first = std::env::args_os().skip(1).find(|word| !is_reporting(word)).unwrap_or_default();
+        let parsed = if first.as_encoded_bytes().starts_with(b"-") {
+            OnlyRun::try_parse().map(|OnlyRun { reporting, run }| Self { subcommand: None, reporting, run })
+        } else {
+            OnlySubcommand::try_parse().map(|OnlySubcommand { reporting, subcommand }| Self {
+                subcommand: Some(subcommand),
+                reporting,
+                run: Run::default(),
+            })
+        };
+        // Help and most complaints need the whole grammar. A bad value may have come from a stream, which
+        // cannot be read again.
+        parsed.or_else(|error| {
+            if error.kind() == ErrorKind::ValueValidation { Err(error) } else { Self::read_whole() }
+        })
+    }
+
     /// Only `-q`, `-v` and `--json-errors` may come before a subcommand. It would ignore a run's flag there, and so
     /// explain or check another policy than was meant.
-    pub fn read() -> Result<Self, clap::Error> {
+    fn read_whole() -> Result<Self, clap::Error> {
         let mut command = Self::command();
         let mut matches = command.try_get_matches_from_mut(std::env::args_os()).map_err(help::improve)?;
         let is_of_a_run = |arg: &&Arg| {

@@ -53,8 +53,8 @@ pub fn main() -> u8 {
         Ok(cli) => cli,
         Err(usage) => return show_usage(&usage),
     };
-    log::install(cli.run.verbose, cli.run.quiet);
-    log::JSON_ERRORS.set(cli.run.json_errors);
+    log::install(cli.reporting.verbose, cli.reporting.quiet);
+    log::JSON_ERRORS.set(cli.reporting.json_errors);
     let status = match cli.subcommand {
         None => run::run(cli.run.options, cli.run.command, |_, _| Ok(())),
         Some(Subcommand::Learn(args)) => learn::run(*args),

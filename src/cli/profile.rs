@@ -10,6 +10,7 @@ use crate::policy::profile::{Origin, Profile};
 use crate::text::show;
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     /// List the profiles that you can give to -p
     List,

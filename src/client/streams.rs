@@ -142,9 +142,9 @@ impl Pump {
         if !self.pending.is_empty() || ready(&self.from, PollFlags::IN, Some(Instant::now())).is_empty() {
             return Ok(true);
         }
-        self.pending.resize(most, 0);
-        let read = rustix::io::read(&self.from, &mut self.pending[..]);
-        self.pending.truncate(read.unwrap_or(0));
+        // Not zeroed first, because most commands write little and a page costs only when it is touched.
+        self.pending = Vec::with_capacity(most);
+        let read = rustix::io::read(&self.from, rustix::buffer::spare_capacity(&mut self.pending));
         match read {
             Ok(1..) | Err(Errno::AGAIN | Errno::INTR) => Ok(true),
             // `nohup` leaves a standard input that is open only for writing.

@@ -51,6 +51,7 @@ pub const BLOCK: u8 = 2;
 const TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     /// Answer a hook of Claude Code. `setup claude` installs this
     Claude(Args),
