@@ -62,12 +62,11 @@ pub fn expand_all(
         followed: HashSet::new(),
         found: patterns.iter().map(|_| Vec::new()).collect(),
     };
-    let mut batch = tracer.batch();
     for (index, (start, pattern)) in patterns.iter().enumerate() {
         if is_pattern(pattern.as_os_str()) {
             walk.add(index, start, pattern)?;
         } else {
-            walk.found[index].push(batch.trace(start, pattern));
+            walk.found[index].push(tracer.trace(start, pattern));
         }
     }
     // A directory sorts before those below it, so every pattern has arrived when its turn comes.

@@ -45,6 +45,8 @@ pub struct Tracer {
     /// The paths that were found to be directories. Most paths of a policy share their beginnings, so
     /// this takes 8% off a launch with 100 grants, and 3% off one with none.
     directories: RefCell<HashSet<OsString>>,
+    /// See [`Self::remembering_missing`].
+    missing: RefCell<Option<HashSet<OsString>>>,
 }
 
 impl Tracer {
@@ -78,7 +80,15 @@ impl Tracer {
         if self.is_known_directory(path) {
             return Ok(FileType::Directory);
         }
-        let found = FileType::from_raw_mode(rustix::fs::lstat(&*self.locate(path))?.st_mode);
+        let mut missing = self.missing.borrow_mut();
+        if missing.as_ref().is_some_and(|missing| missing.contains(path.as_os_str())) {
+            return Err(Errno::NOENT.into());
+        }
+        let stat = rustix::fs::lstat(&*self.locate(path));
+        if let (Err(Errno::NOENT), Some(missing)) = (&stat, &mut *missing) {
+            missing.insert(path.as_os_str().to_owned());
+        }
+        let found = FileType::from_raw_mode(stat?.st_mode);
         // To a policy, the link that a sandbox has over git's configuration is the file that it stands for.
         if found.is_symlink() && super::git_guards::copy_behind(&self.locate(path)).is_some() {
             return Ok(FileType::RegularFile);
@@ -100,7 +110,19 @@ impl Tracer {
     }
 
     pub fn batch(&self) -> Batch<'_> {
-        Batch { tracer: self, missing: None }
+        Batch(self)
+    }
+
+    /// During `work`, a path that is found missing is not looked for again. So one look answers for all of
+    /// a tool's paths if it is not installed. It does not last, because a file that appears must be guarded.
+    pub fn remembering_missing<T>(&self, work: impl FnOnce() -> T) -> T {
+        if self.missing.borrow().is_some() {
+            return work();
+        }
+        self.missing.replace(Some(HashSet::new()));
+        let result = work();
+        self.missing.replace(None);
+        result
     }
 
     fn follow(&self, path: &Path, trace: &mut Trace) {
@@ -158,28 +180,11 @@ impl Tracer {
     }
 }
 
-/// Follows a list of paths. Neighbours in a missing directory cost one look between them.
-pub struct Batch<'a> {
-    tracer: &'a Tracer,
-    missing: Option<RealPath>,
-}
+pub struct Batch<'a>(&'a Tracer);
 
 impl Batch<'_> {
     pub fn trace(&mut self, start: &RealPath, path: &Path) -> Trace {
-        let text = path.as_os_str().as_encoded_bytes();
-        if path.is_absolute() || !text.contains(&b'/') || text.windows(2).any(|pair| pair == b"..") {
-            return self.tracer.trace(start, path);
-        }
-        let real = start.join(path);
-        if self.missing.as_ref().is_some_and(|missing| real.starts_with(missing)) {
-            return Trace { real, found: Err(Errno::NOENT.into()), links: Vec::new() };
-        }
-        let trace = self.tracer.trace(start, path);
-        if trace.is_missing() && trace.links.is_empty() {
-            let is_known = |above: &Path| above == &**start || self.tracer.is_known_directory(above);
-            self.missing = real.ancestors().take_while(|above| !is_known(above)).last().map(RealPath::new);
-        }
-        trace
+        self.0.trace(start, path)
     }
 }
 

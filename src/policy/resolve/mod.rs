@@ -44,6 +44,15 @@ use crate::text::show;
 /// [`super::narrow`] has yet to cut down.
 pub fn resolve(
     profiles: Vec<String>,
+    layers: Vec<Layer>,
+    places: &Places,
+    parent: Option<&Policy>,
+) -> Result<Policy> {
+    places.tracer.remembering_missing(|| resolve_layers(profiles, layers, places, parent))
+}
+
+fn resolve_layers(
+    profiles: Vec<String>,
     mut layers: Vec<Layer>,
     places: &Places,
     parent: Option<&Policy>,
