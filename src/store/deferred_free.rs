@@ -12,10 +12,10 @@ use std::os::fd::OwnedFd;
 use landlock::{AccessFs, PathBeneath, Ruleset, RulesetAttr, RulesetCreated, RulesetCreatedAttr};
 use rustix::fs::{Mode, OFlags};
 
-/// One that a supervisor never uses.
-const RIGHT: AccessFs = AccessFs::MakeBlock;
+/// One that files and directories can both have, and that a supervisor does not use at its exit.
+const RIGHT: AccessFs = AccessFs::Execute;
 
-/// References to directories that are about to lose their names. Dropping it frees them at once,
+/// References to files and directories that are about to lose their names. Dropping it frees them at once,
 /// and any failure here costs only that time.
 #[derive(Default)]
 pub struct DeferredFree(Option<RefCell<RulesetCreated>>);
@@ -26,11 +26,11 @@ impl DeferredFree {
     }
 
     pub(super) fn hold(&self, parent: &OwnedFd, name: &OsStr) {
-        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         if let Some(rules) = &self.0
-            && let Ok(directory) = rustix::fs::openat(parent, name, flags, Mode::empty())
+            && let Ok(found) = rustix::fs::openat(parent, name, flags, Mode::empty())
         {
-            let _ = (&mut *rules.borrow_mut()).add_rule(PathBeneath::new(directory, RIGHT));
+            let _ = (&mut *rules.borrow_mut()).add_rule(PathBeneath::new(found, RIGHT));
         }
     }
 

@@ -14,10 +14,9 @@ use crate::policy::Policy;
 pub fn keep_lazy_caches(policy: &Policy, run: &Run) {
     let Ok(home) = open_directory(&run.directory, "home") else { return };
     for path in policy.options.lazy_caches.keys() {
-        let (Some(kept), Ok(rest)) = (policy.cache_of(path), path.strip_prefix(&policy.authority.home))
-        else {
-            continue;
-        };
+        let is_made = |rest: &&Path| statat(&home, *rest, AtFlags::SYMLINK_NOFOLLOW).is_ok();
+        let Some(rest) = path.strip_prefix(&policy.authority.home).ok().filter(is_made) else { continue };
+        let Some(kept) = policy.cache_of(path) else { continue };
         if let Err(cause) = keep(&home, rest, &kept) {
             tracing::debug!("{path} is not kept for the next run: {}", crate::error::reason(cause));
         }
@@ -26,9 +25,6 @@ pub fn keep_lazy_caches(policy: &Policy, run: &Run) {
 
 fn keep(home: &OwnedFd, in_home: &Path, kept: &RealPath) -> io::Result<()> {
     let (Some(above), Some(name)) = (in_home.parent(), in_home.file_name()) else { return Ok(()) };
-    if statat(home, in_home, AtFlags::SYMLINK_NOFOLLOW).is_err() {
-        return Ok(());
-    }
     // The command chose all that is in its home, so no link there is followed.
     let parent = above.iter().try_fold(home.try_clone()?, open_directory)?;
     open_directory(&parent, name)?;

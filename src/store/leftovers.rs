@@ -3,6 +3,7 @@
 //! The command chose everything in there, so each step is relative to a descriptor and follows no
 //! link. Whatever cannot be inspected or removed counts as work.
 
+use std::cell::LazyCell;
 use std::ffi::{OsStr, OsString};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
@@ -27,6 +28,10 @@ pub const HELD: &str = "held";
 /// The files that describe a run, and are removed with it.
 const RECORDS: [&str; 3] = [RECORD, "ledger", super::sessions::IN_USE];
 pub const RECORD: &str = "record.json";
+/// The directories of a run with `--cow`.
+const OVERLAY: [&str; 4] = ["upper", "work", "repository", "base"];
+/// How many entries of one directory of an overlay are left for the kernel to free.
+const MAX_DEFERRED: usize = 16;
 /// The files that only some runs have, and only while they are live.
 const NOTES: [&str; 6] = [
     watched::FILE,
@@ -39,8 +44,8 @@ const NOTES: [&str; 6] = [
 
 /// What decides about the entries of one run's private directories.
 struct Rules<'a> {
-    /// Besides dot entries, the names at the top that are not work.
-    scratch: Vec<String>,
+    /// Besides dot entries, the names at the top that are not work. Most runs leave none to ask about.
+    scratch: &'a dyn Fn(&OsStr) -> bool,
     deferred: &'a DeferredFree,
     /// These are work whatever their names.
     unsaved: Vec<PathBuf>,
@@ -60,6 +65,7 @@ pub fn names_in(directory: &OwnedFd) -> Result<Vec<OsString>> {
 /// Removes what is not work from a run's directory, and returns the work that is left.
 pub fn clean(run: &OwnedFd, deferred: &DeferredFree) -> Vec<PathBuf> {
     let mut work = Vec::new();
+    defer_overlay(run, deferred);
     clean_run(run, Path::new(""), 0, deferred, &mut work);
     work.sort();
     work
@@ -93,7 +99,9 @@ fn clean_run(run: &OwnedFd, path: &Path, depth: usize, deferred: &DeferredFree, 
     // Without its lists, any file in the home may be a changed copy, so all of the home is work.
     let unsaved = super::unsaved::changed_copies(run).unwrap_or_else(|_| vec!["home".into()]);
     let unsaved = unsaved.iter().map(|place| path.join(place)).collect();
-    let rules = Rules { scratch: recorded_scratch(run), deferred, unsaved };
+    let patterns = LazyCell::new(|| recorded_scratch(run));
+    let scratch = &|name: &OsStr| patterns.iter().any(|pattern| matches(pattern.as_ref(), name));
+    let rules = Rules { scratch, deferred, unsaved };
     PRIVATE.iter().for_each(|name| deferred.hold(run, name.as_ref()));
     for name in ["home", "tmp"] {
         let top = path.join(name);
@@ -145,9 +153,18 @@ pub fn remove_notes(run: &OwnedFd) {
 }
 
 pub fn remove_overlay(run: &OwnedFd) {
-    ["upper", "work", "repository", "base"]
-        .iter()
-        .for_each(|name| remove(run, name.as_ref(), 0).unwrap_or(()));
+    OVERLAY.iter().for_each(|name| remove(run, name.as_ref(), 0).unwrap_or(()));
+}
+
+/// Unmounting an overlay writes its whole file system to the disk, so each of the run's files has blocks to free.
+fn defer_overlay(run: &OwnedFd, deferred: &DeferredFree) {
+    let hold_entries = |directory: &OwnedFd| {
+        let names = names_in(directory).unwrap_or_default();
+        names.iter().take(MAX_DEFERRED).for_each(|name| deferred.hold(directory, name));
+    };
+    if let Ok(work) = open_directory(run, "work") {
+        [run, &work].into_iter().chain(&open_directory(run, "base")).for_each(hold_entries);
+    }
 }
 
 /// A doubt counts as yes.
@@ -203,9 +220,7 @@ fn clean_top(
             Err(Errno::NOENT) => return,
             Err(_) => return work.push(path.to_owned()),
         };
-        let is_scratch = is_at_top
-            && (name.as_bytes().starts_with(b".")
-                || rules.scratch.iter().any(|pattern| matches(pattern.as_ref(), name)));
+        let is_scratch = is_at_top && (name.as_bytes().starts_with(b".") || (rules.scratch)(name));
         // The view marks the directories that lead to a writable grant with the sticky bit.
         let is_marked = FileType::from_raw_mode(stat.st_mode).is_dir()
             && [0o1700, 0o1755].contains(&(stat.st_mode & 0o7777));

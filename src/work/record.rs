@@ -1,5 +1,7 @@
 //! `record.json`: what a run was, and where its work belongs.
 
+mod clock;
+
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
@@ -7,7 +9,6 @@ use std::io::{self, Read, Write};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 use std::rc::Rc;
-use std::time::Duration;
 
 use rustix::time::ClockId;
 use serde::{Deserialize, Serialize};
@@ -132,14 +133,8 @@ impl Record {
         launch::note_launch(run_dir, &run, &self).unwrap_or_else(|cause| {
             tracing::warn!("cannot note what git has at the launch: {}", reason(cause))
         });
-        // Files are dated by a clock that lags by up to a tick. Once that has caught up, no change
-        // on the host can seem older than the run. The bound is for a clock that is set back.
-        for _ in 0..100 {
-            if Time::now(ClockId::RealtimeCoarse) > launched {
-                break;
-            }
-            std::thread::sleep(Duration::from_micros(250));
-        }
+        let overlaid: Vec<_> = self.repository.iter().chain([&self.working_dir]).map(Bytes::path).collect();
+        clock::pass(launched, &overlaid);
         Ok(())
     }
 
