@@ -88,6 +88,8 @@ pub fn supervise(
     }
     stderr::flush();
     deferred.leave_to_kernel();
+    // We are about to exit, and freeing the policy piece by piece would only delay that.
+    std::mem::forget(sandbox);
     Ok(Exit::of(Ok(&ending)))
 }
 

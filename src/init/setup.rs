@@ -43,12 +43,12 @@ pub fn launch(
     let Some((Order::Launch, fds)) = supervisor.wait(None) else { return Ok(Err(Ending::Abandoned)) };
     let (began, mut fds) = (Instant::now(), fds.into_iter());
     let (request, policy) = fds.next().zip(fds.next()).ok_or_else(|| error!("the request is empty"))?;
-    let launch: Launch =
-        blob::check(&policy).and_then(|_| blob::unpack(&request)).cannot("read the request")?;
+    let launch: Launch = blob::unpack(&request).cannot("read the request")?;
     let (plan, above) = (&launch.plan, parent.as_ref().map(|parent| parent.bounds));
     let mut bounds = Bounds::new(plan, parent.as_ref())?;
     let deadline = log::deadline(plan.timeout);
     if let Some(Parent { name, logs: above, .. }) = &parent {
+        blob::check(&policy).cannot("read the request")?;
         *logs =
             above.branch(&Entry::Start((*name).to_owned()), &[request.as_fd(), policy.as_fd()], deadline)?;
     }

@@ -26,7 +26,11 @@ pub fn fill(blob: &OwnedFd, bytes: &[u8]) -> io::Result<()> {
 
 pub fn pack(value: &impl Serialize) -> io::Result<OwnedFd> {
     let blob = empty()?;
-    fill(&blob, &encode(value)?).and_then(|()| check(&blob)).map(|_| blob)
+    pack_into(&blob, value).map(|()| blob)
+}
+
+pub fn pack_into(empty: &OwnedFd, value: &impl Serialize) -> io::Result<()> {
+    fill(empty, &encode(value)?).and_then(|()| check(empty)).map(drop)
 }
 
 /// Returns the length. Only a file in memory has seals, and only such a one cannot make its reader

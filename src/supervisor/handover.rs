@@ -23,10 +23,21 @@ pub fn send_overlays(init: &Init, plan: &mut Plan) {
     let _ = init.channel.send_waiting(&Order::Overlays(overlays), &[]);
 }
 
-pub fn send_plan(init: &Init, launch: &Launch, held: &Held, attached: Vec<OwnedFd>) -> Result<()> {
+/// Calls `meanwhile` as soon as init has the plan.
+pub fn send_plan(
+    init: &Init,
+    launch: &Launch,
+    held: &Held,
+    attached: Vec<OwnedFd>,
+    meanwhile: impl FnOnce(),
+) -> Result<()> {
+    // A sub-agent's init logs the policy at once. Any other has no use for it before its command starts.
+    let is_needed_first = held.policy.authority.depth > 0;
     let pack_and_send = || {
-        let blobs = [blob::pack(launch)?, blob::pack(held)?];
-        send(init, &Order::Launch, &blobs.iter().chain(&attached).map(AsFd::as_fd).collect::<Vec<_>>())
+        let blobs = [blob::pack(launch)?, if is_needed_first { blob::pack(held)? } else { blob::empty()? }];
+        send(init, &Order::Launch, &blobs.iter().chain(&attached).map(AsFd::as_fd).collect::<Vec<_>>())?;
+        meanwhile();
+        if is_needed_first { Ok(()) } else { blob::pack_into(&blobs[1], held) }
     };
     pack_and_send().cannot("hand the run to its init")
 }

@@ -123,14 +123,15 @@ impl Sandbox {
         });
         let console = console.transpose()?;
         stderr::share(patience);
-        handover::send_plan(init, &launch, &held, fds)?;
-        let _ = sys::inherited::release(to_release.into_iter().chain(detached.is_some().then_some(0)));
-        tracing::debug!("sent init its plan");
         // A run with an overlay may be a resumed one, and has its record already.
         let needs_record = !self.policy.has_own_overlay();
-        if needs_record {
-            mount_points::make(&launch.plan, &run.path);
-        }
+        handover::send_plan(init, &launch, &held, fds, || {
+            tracing::debug!("sent init its plan");
+            if needs_record {
+                mount_points::make(&launch.plan, &run.path);
+            }
+        })?;
+        let _ = sys::inherited::release(to_release.into_iter().chain(detached.is_some().then_some(0)));
         // Before the record: a sweep that finds a record and no list of watched files derives the list.
         let absent = plan::absent(&launch.plan.guards, &launch.plan.steps);
         reporter.alerts = Alerts::new(&self.policy, absent, run)?;
