@@ -263,9 +263,10 @@ impl<'a> Reader<'a> {
                 match name {
                     "filesystem" | "network" | "credentials" => {}
                     _ if carried.contains(&name) || name.starts_with('_') => {}
-                    "enabled" if key.is_on() => {
-                        profile.leave_out(&key.name, "Claude Code's own sandbox cannot start inside this one")
-                    }
+                    "enabled" if key.is_on() => profile.leave_out(
+                        &key.name,
+                        "it turns on Claude Code's own sandbox, and limits nothing itself",
+                    ),
                     _ if RESTRICTIONS.contains(&name) && key.is_on() => {
                         profile.cannot_enforce(&key.name, "it has no counterpart here")
                     }
