@@ -256,14 +256,13 @@ impl Places {
     }
 
     pub fn trace_key_stores(&self) -> impl Iterator<Item = Trace> {
-        let mut batch = self.tracer.batch();
         let mut moved = Vec::new();
         for (variable, usual) in BASE_DIRECTORIES.into_iter().chain([("CARGO_HOME", ".cargo")]) {
             let Some(directory) = self.moved(variable, usual) else { continue };
             let inside = KEY_STORES.iter().filter_map(|store| Path::new(store).strip_prefix(usual).ok());
             moved.extend(inside.map(|rest| directory.join(rest)));
         }
-        let usual = KEY_STORES.iter().map(move |store| batch.trace(&self.home.real, store.as_ref()));
+        let usual = KEY_STORES.iter().map(|store| self.tracer.trace(&self.home.real, store));
         usual.chain(moved.into_iter().map(|store| self.tracer.trace(&self.home.real, store)))
     }
 

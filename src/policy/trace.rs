@@ -109,10 +109,6 @@ impl Tracer {
         self.directories.borrow().contains(path.as_os_str())
     }
 
-    pub fn batch(&self) -> Batch<'_> {
-        Batch(self)
-    }
-
     /// During `work`, a path that is found missing is not looked for again. So one look answers for all of
     /// a tool's paths if it is not installed. It does not last, because a file that appears must be guarded.
     pub fn remembering_missing<T>(&self, work: impl FnOnce() -> T) -> T {
@@ -177,14 +173,6 @@ impl Tracer {
             }
             Err(cause) => Err(cause),
         }
-    }
-}
-
-pub struct Batch<'a>(&'a Tracer);
-
-impl Batch<'_> {
-    pub fn trace(&mut self, start: &RealPath, path: &Path) -> Trace {
-        self.0.trace(start, path)
     }
 }
 
