@@ -3,6 +3,7 @@
 use std::ffi::{OsStr, OsString};
 use std::io::{self, PipeReader, Read};
 use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::net::UnixStream;
 use std::path::Path;
 
 use nix::sched::CloneFlags;
@@ -11,7 +12,7 @@ use rustix::process::{Signal, WaitOptions};
 
 use super::options::Options;
 use super::{FAILURE, print, print_json};
-use crate::error::{Cannot, Result, error};
+use crate::error::{Cannot, Kind, Result, error};
 use crate::logger::lines::Exit;
 use crate::paths::RealPath;
 use crate::policy::limits::Timeout;
@@ -54,7 +55,7 @@ pub fn run(Args { idle, json, command, options }: Args) -> Result<u8> {
         }
     }
     let ((mut name, ready), (messages, stderr)) =
-        (io::pipe().cannot("create a pipe")?, io::pipe().cannot("create a pipe")?);
+        (UnixStream::pair().cannot("create a socket pair")?, io::pipe().cannot("create a pipe")?);
     // Standard input may hold another tool's request. Our other streams would keep our caller waiting.
     let kept = [0, ready.as_raw_fd(), stderr.as_raw_fd()].into_iter();
     let (kept, starter): (Vec<_>, _) =
@@ -80,6 +81,10 @@ pub fn run(Args { idle, json, command, options }: Args) -> Result<u8> {
     if text.is_empty() {
         let status =
             rustix::process::waitpid(Some(runner), WaitOptions::empty()).cannot("wait for the runner")?;
+        if let Some(number) = status.and_then(|(_, status)| status.terminating_signal()) {
+            let killed = error!("the runner was killed by signal {number} before the sandbox was ready");
+            return Err(killed.of_kind(Kind::System));
+        }
         return Ok(status
             .and_then(|(_, status)| status.exit_status())
             .filter(|&code| code != 0)
@@ -91,6 +96,8 @@ pub fn run(Args { idle, json, command, options }: Args) -> Result<u8> {
     } else {
         print(text + "\n")
     };
+    // The runner ends the sandbox unless it gets this. It may have ended already, with its command.
+    let _ = printed.is_ok().then(|| io::Write::write_all(&mut name, &[1]));
     // Our caller will take it that there is no sandbox to stop.
     printed.inspect_err(|_| {
         let _ = rustix::process::kill_process(runner, Signal::TERM);
@@ -122,7 +129,7 @@ fn supervise(options: Options, command: Vec<OsString>, mut detached: Detached) -
 }
 
 /// Shows the runner's messages until it is ready, or has ended.
-fn relay_until(ready: &PipeReader, mut messages: PipeReader) {
+fn relay_until(ready: &UnixStream, mut messages: PipeReader) {
     let mut buffer = [0; 4096];
     loop {
         let mut fds = [PollFd::new(&messages, PollFlags::IN), PollFd::new(ready, PollFlags::IN)];

@@ -1,12 +1,13 @@
 //! Standing in for the user of a sandbox that `start` made: keeping its output, and letting others attach.
 
-use std::io::{self, PipeWriter, Write};
+use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags};
 use rustix::fs::OFlags;
-use rustix::net::SocketFlags;
+use rustix::net::{RecvFlags, SocketFlags};
 use rustix::termios::{Winsize, tcgetwinsize, tcsetwinsize};
 
 use super::job_control::{FORWARDED, Front};
@@ -25,8 +26,8 @@ const MAX_INPUT: usize = 64 * 1024;
 
 /// What makes a run one that lasts in the background.
 pub struct Detached {
-    /// Gets the run's name once its command has started.
-    pub ready: Option<PipeWriter>,
+    /// Gets the run's name once its command has started. `start` answers with a byte when it has printed that.
+    pub ready: Option<UnixStream>,
     pub idle: Option<Duration>,
     /// There once the run has its name.
     pub console: Option<Writer>,
@@ -49,6 +50,8 @@ pub struct Console<'a> {
     name: &'a str,
     detached: &'a mut Detached,
     signals: signal::Queue,
+    /// `start`, until it has answered.
+    starter: Option<UnixStream>,
     listener: OwnedFd,
     clients: Vec<Channel>,
     /// The leader and the follower. While we hold the follower, the leader never reports a hang-up.
@@ -70,6 +73,7 @@ impl<'a> Console<'a> {
             name,
             detached,
             signals,
+            starter: None,
             listener,
             clients: Vec::new(),
             terminal: None,
@@ -133,14 +137,27 @@ impl<'a> Console<'a> {
         }
     }
 
-    /// From here on, nothing of ours depends on whoever ran `start`.
+    /// If `start` is killed before it has printed the name, its caller knows of no sandbox to stop.
+    fn hear_from_starter(&mut self) {
+        let Some(starter) = &self.starter else { return };
+        match rustix::net::recv(starter, &mut [0], RecvFlags::DONTWAIT) {
+            Err(rustix::io::Errno::AGAIN) => return,
+            Ok((1, _)) => {}
+            _ => self.order(&Order::Stop),
+        }
+        self.starter = None;
+    }
+
+    /// Once `start` has answered this, nothing of ours depends on whoever ran it.
     fn announce(&mut self) -> io::Result<()> {
         rustix::process::set_parent_process_death_signal(None)?;
         if let Some(console) = &self.detached.console {
             rustix::stdio::dup2_stderr(&console.output)?;
             super::stderr::keep_warnings_in(console.warnings.try_clone()?);
         }
-        self.detached.ready.take().map_or(Ok(()), |mut ready| ready.write_all(self.name.as_bytes()))
+        self.starter = self.detached.ready.take();
+        let Some(mut starter) = self.starter.as_ref() else { return Ok(()) };
+        starter.write_all(self.name.as_bytes()).and_then(|()| starter.shutdown(std::net::Shutdown::Write))
     }
 }
 
@@ -150,6 +167,7 @@ impl Front for Console<'_> {
         let is_ready = self.detached.ready.is_none();
         let sources = [self.init.as_fd(), self.signals.as_fd()]
             .into_iter()
+            .chain(self.starter.as_ref().map(AsFd::as_fd))
             .chain(is_ready.then(|| self.listener.as_fd()));
         let mut fds: Vec<_> = sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         fds.extend(
@@ -169,6 +187,7 @@ impl Front for Console<'_> {
                 (number, _) => self.order(&Order::Signal(number, Target::Command)),
             }
         }
+        self.hear_from_starter();
         self.keep_output();
         if is_ready {
             self.hear_from_clients();

@@ -254,3 +254,41 @@ fn ps_and_the_report_tell_what_a_sandbox_has_used() {
         assert_eq!(report["kept_files"], serde_json::json!(["/tmp/result"]));
     });
 }
+
+#[test]
+fn it_lasts_only_if_start_could_print_its_name() {
+    each_caller(|s| {
+        s.needs("perl");
+        for is_killed in [true, false] {
+            // The pipe is full, so `start` waits with the sandbox up and its name not printed.
+            let (mut reader, writer) = std::io::pipe().unwrap();
+            let fill = "print STDOUT 'x' x fcntl(STDOUT, 1032, 0); STDOUT->flush; exec @ARGV";
+            let mut command = s.bare("sh");
+            command.args(["-c", r#"exec perl -e "$0" $RUNNER start --name box --idle 10m"#, fill]);
+            let mut start = command.stdout(writer).spawn().unwrap();
+            drop(command);
+            assert!(eventually(|| s.runner("exec box -- true").run().status.success()));
+            if is_killed {
+                start.kill().unwrap();
+                start.wait().unwrap();
+                s.runner("wait box").run().succeeds();
+            } else {
+                assert!(std::io::read_to_string(&mut reader).unwrap().ends_with("xbox\n"));
+                assert!(start.wait().unwrap().success());
+                s.runner("exec box -- true").run().succeeds();
+                s.runner("stop box").run().succeeds();
+            }
+        }
+    });
+}
+
+#[test]
+fn start_says_that_its_runner_was_killed_before_it_was_ready() {
+    each_caller(|s| {
+        // The runner waits for the task on its standard input.
+        let start = s.bare_sh("echo ready; exec $RUNNER start --noolog-task -").start();
+        assert!(eventually(|| !start.descendants().is_empty()));
+        kill(start.descendants()[0], Signal::SIGKILL).unwrap();
+        start.finish().exits(125).says("the runner was killed by signal 9");
+    });
+}

@@ -29,6 +29,8 @@ export interface CallOptions extends Abortable {
   /** The input on descriptor 3. */
   extra?: string;
   maxBytes?: number;
+  /** Collects the output, for a caller that needs it after an abort too. */
+  output?: Output;
   /** The file that the call is about. */
   file?: string;
   /** Whether a status is no failure unless an error comes with it. That of `wait` is a sandbox's command's. */
@@ -98,8 +100,7 @@ export class Runner {
 
   /** Returns a call's output, and passes its warnings on. */
   async call(args: readonly string[], options: CallOptions = {}): Promise<Buffer> {
-    const { input, extra, maxBytes = 256 * MIB, file } = options;
-    const output = new Output(maxBytes);
+    const { input, extra, maxBytes = 256 * MIB, output = new Output(maxBytes), file } = options;
     const child = this.spawn(args, { signal: options.signal });
     child.stdout.on("data", (chunk: Buffer) => {
       output.add(chunk);

@@ -6,7 +6,7 @@ import path from "node:path";
 import { RefusedError, unless } from "./errors.ts";
 import { EventLog } from "./events.ts";
 import { launch, type LaunchOptions } from "./launch.ts";
-import { MIB } from "./output.ts";
+import { MIB, Output } from "./output.ts";
 import { type Data, Process, type SpawnOptions } from "./process.ts";
 import type { AccessRequest, Answer, Result, Running, SandboxEvent } from "./reports.ts";
 import { type Abortable, duration, flags, Runner, type RunnerOptions } from "./runner.ts";
@@ -50,16 +50,20 @@ export class Sandbox extends Work implements AsyncDisposable {
     const name = options.name ?? `node-${randomBytes(6).toString("hex")}`;
     const { runner, args, policy } = launch({ ...options, name });
     const log = events ? new EventLog() : undefined;
+    const output = new Output(MIB);
+    const started = () => (JSON.parse(output.bytes().toString()) as { id: string }).id;
     let sandbox;
     try {
       const own = flags({ json: true, idle: duration(idle), events: log?.path });
-      const { id } = await runner.json<{ id: string }>(["start", ...own, ...args], { extra: policy, signal });
-      sandbox = new Sandbox(runner, id);
+      await runner.call(["start", ...own, ...args], { extra: policy, signal, output });
+      sandbox = new Sandbox(runner, started());
       sandbox.#log = log;
     } catch (error) {
-      // It may have come up just before the abort. A name that we were given could be another sandbox's.
-      if (signal?.aborted && options.name === undefined) {
-        await new Sandbox(runner, name).close();
+      // It may have come up just before the abort. Until `start` has printed, it ends by itself, and a name that we
+      // were given could be another sandbox's.
+      const hasPrinted = output.bytes().length > 0;
+      if (signal?.aborted && (hasPrinted || options.name === undefined)) {
+        await new Sandbox(runner, hasPrinted ? started() : name).close();
       }
       throw error;
     } finally {

@@ -86,6 +86,18 @@ test("an abort at any moment of the start leaves no sandbox", async () => {
   }
 });
 
+test("so does one of a named start, and it stops no other sandbox of that name", async () => {
+  const abortAfter = (delay, name) => open({ name, signal: AbortSignal.timeout(delay) }).catch(() => undefined);
+  let delay = 0;
+  for (; !(await abortAfter(delay, "box")); delay = 1 + Math.floor(delay * 1.1)) {
+    await eventually(isGone);
+  }
+  for (; delay > 0; delay = Math.floor(delay / 2)) {
+    assert.equal(await abortAfter(delay, "box"), undefined);
+  }
+  assert.equal((await Sandbox.named("box").shell("echo alive")).stdout, "alive\n");
+});
+
 test("a program that is killed leaves no sandbox, and its work is rescued", async () => {
   const [node, file] = program(`
     import { Sandbox } from "sandbox-run";
