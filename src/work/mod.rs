@@ -6,7 +6,7 @@
 //! | Finding a run and its layers | `kept`, `parts`, `record`, `layer` |
 //! | Reading its own changes | `overlay`, `rescued`, `bases`, `ledger`, `format1` |
 //! | Merging them with the host's | `scope`, `plan`, `merge`, `moves`, `git/` |
-//! | Writing, and going back | `apply`, `undo`, `edits`, `transaction`, `history`, `recovery` |
+//! | Writing, and going back | `apply`, `undo`, `edits`, `transaction`, `history`, `recovery`, `interruption` |
 //! | Holding back what would make the host's git run a command | `arming/` |
 
 pub mod apply;
@@ -17,6 +17,7 @@ mod format1;
 mod git;
 mod history;
 pub mod inline;
+mod interruption;
 mod kept;
 mod launch;
 mod layer;

@@ -12,6 +12,7 @@ use rustix::io::Errno;
 
 use super::edits::Edits;
 use super::history::{Entry, History, Journal, State, Summary};
+use super::interruption::Interruption;
 use super::kept::{self, Shelf};
 use super::ledger::{applied_file, prepared_file};
 use super::transaction::{self, At, Failure, Transaction};
@@ -73,9 +74,11 @@ pub fn transact(
     let record = shelf.store().join(entry.place());
     journal.locks = edits.locks.iter().cloned().map(Into::into).collect();
     let steps = prepare(&entry.id).and_then(|()| transaction::steps(edits, &mut entry, &record));
+    let interruption = Interruption::defer().cannot("receive signals")?;
     let committed = steps.and_then(|steps| {
         journal.steps = steps;
-        Transaction::new(&edits.root, &mut entry, &journal, shelf.store()).commit(history, edits, progress)
+        let mut transaction = Transaction::new(&edits.root, &mut entry, &journal, shelf.store());
+        transaction.commit(history, edits, progress, &interruption)
     });
     match committed {
         Ok(()) => finish(shelf, history, &mut entry, &journal).map(|()| Attempt::Done(entry.summary)),
@@ -83,6 +86,11 @@ pub fn transact(
             let (is_race, error) = (failure.is_race(), explain(failure));
             take_back(shelf, history, &mut entry, &journal)
                 .inspect_err(|_| tracing::error!("{}", error.clone().remedy("taking it back")))?;
+            if interruption.check().is_err() {
+                progress.finish_and_clear();
+                tracing::error!("interrupted: nothing is lost, and no file was changed");
+            }
+            interruption.allow();
             if is_race { Ok(Attempt::Raced(error)) } else { Err(error) }
         }
     }

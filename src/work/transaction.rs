@@ -19,6 +19,7 @@ use serde::{Deserialize, Serialize};
 
 use super::edits::Edits;
 use super::history::{self, Entry, History, Journal, State};
+use super::interruption::Interruption;
 use super::layer::TEMPORARY;
 use super::ledger::{decode, encode};
 use super::tree::{Node, Tree, is_absent};
@@ -149,12 +150,14 @@ impl<'a> Transaction<'a> {
         history: &History,
         edits: &Edits,
         progress: &ProgressBar,
+        interruption: &Interruption,
     ) -> Result<(), Failure> {
         self.entry.write(self.journal).and_then(|()| history.flush()).at(&self.record)?;
         let files = || edits.all().values().flat_map(|edit| &edit.new);
         progress.set_length(files().fold(0, |sum: u64, new| sum.saturating_add(new.node.size)));
         let mut inodes = Vec::new();
         for ((index, step), edit) in self.steps().zip(edits.all().values()) {
+            interruption.check().at(&step.target)?;
             progress.set_message(step.target().to_string());
             let new = edit.new.as_ref().filter(|new| !new.is_dir());
             let staged = new.map(|new| self.stage(index, step, new, progress)).transpose();
@@ -170,6 +173,7 @@ impl<'a> Transaction<'a> {
 
         self.journal.locks.iter().try_for_each(|lock| self.take_lock(relative(lock)).at(lock))?;
         edits.watched().try_for_each(|(path, node)| self.confirm(path.relative(), *node).at(path))?;
+        interruption.check().at(&self.record)?;
         self.swap()?;
         self.flush()?;
         self.entry.advance(State::Committed).at(&self.record)
@@ -301,11 +305,19 @@ impl<'a> Transaction<'a> {
     fn remove_old(&self, index: usize, step: &Step) -> io::Result<()> {
         if step.old_node(true).is_some() && step.new_node(true).is_none() {
             self.root.remove_directory(step.path())?;
-        } else if step.old_node(false).is_some() && step.new_node(false).is_none() {
-            self.confirm(step.path(), step.old_node(false))?;
-            self.root.rename(step.path(), &self.temporaries(index, step)[1], RenameFlags::empty())?;
+        } else if let Some(removed) = step.old_node(false).filter(|_| step.new_node(false).is_none()) {
+            let [_, old] = self.temporaries(index, step);
+            self.confirm(step.path(), Some(removed))?;
+            self.root.rename(step.path(), &old, RenameFlags::empty())?;
+            self.confirm_moved(&old, &removed)?;
         }
         Ok(())
+    }
+
+    /// An editor may have saved between our last look at a file and its move to `temporary`.
+    fn confirm_moved(&self, temporary: &Path, expected: &Node) -> io::Result<()> {
+        let is_same = self.root.node(temporary)?.is_some_and(|it| it.has_time_and_size_of(expected));
+        if is_same { Ok(()) } else { Err(changed_meanwhile()) }
     }
 
     fn place_new(&self, index: usize, step: &Step) -> io::Result<()> {
@@ -322,13 +334,10 @@ impl<'a> Transaction<'a> {
             match self.root.rename(&new, path, RenameFlags::EXCHANGE) {
                 // NFS, for one, cannot exchange.
                 Err(cause) if Errno::from_io_error(&cause) == Some(Errno::INVAL) => {
-                    self.root.rename(path, &old, RenameFlags::empty())?
+                    self.root.rename(path, &old, RenameFlags::empty())?;
+                    self.confirm_moved(&old, &replaced)?;
                 }
-                // An editor may have saved between our look and the exchange.
-                Ok(()) if !self.root.node(&new)?.is_some_and(|it| it.has_time_and_size_of(&replaced)) => {
-                    return Err(changed_meanwhile());
-                }
-                other => return other,
+                exchanged => return exchanged.and_then(|()| self.confirm_moved(&new, &replaced)),
             }
         }
         self.root.rename(&new, path, RenameFlags::NOREPLACE)

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use nix::sys::signal::Signal;
+
 use crate::apply::rounds;
 use crate::cow::hold_back;
 use crate::rescue::{KEPT, SURVEY, kept_runs};
@@ -120,5 +122,32 @@ fn a_full_disk_at_any_point_loses_neither_side() {
             let outcome = s.bare("unshare").args(["--mount", "sh", "-ec", &script]).run();
             outcome.prints("host1\n3001\nhost1\n3000\n1").says("nothing is lost");
         }
+    });
+}
+
+#[test]
+fn ctrl_c_leaves_no_temporary_file_and_no_lock() {
+    each_caller(|s| {
+        s.repository(".");
+        hold_back(s, "echo run > README; git commit -qam run");
+        // It waits for this lock when its new files are written, and before they are in place.
+        let signalled = |prefix: &str, signal| {
+            s.write(".git/index.lock", "");
+            let apply = s.bare_sh(&format!("{prefix} echo ready; exec $RUNNER apply w")).start();
+            let names = || std::fs::read_dir(s.path(".")).unwrap().flatten().map(|entry| entry.file_name());
+            assert!(eventually(
+                || names().any(|name| name.to_string_lossy().starts_with(".sandbox-run-apply-"))
+            ));
+            apply.signal(signal);
+            std::fs::remove_file(s.path(".git/index.lock")).unwrap();
+            apply.finish()
+        };
+        let before = state(s);
+        for signal in [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP] {
+            signalled("", signal).dies_by(signal as i32).says("interrupted: nothing is lost");
+            assert_eq!(state(s), before);
+        }
+        signalled("trap '' HUP;", Signal::SIGHUP).succeeds().never_shows("interrupted");
+        assert_eq!(s.read("README"), "run\n");
     });
 }

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import random
+import subprocess
 
 import anyio
 import pytest
@@ -73,9 +74,30 @@ async def test_a_cancelled_task_ends_its_command_and_no_other(project):
         assert (await bystander.wait()).stdout == "alive"
 
 
-async def test_cancelling_at_any_moment_leaves_no_sandbox(project):
+async def test_a_cancelled_apply_leaves_the_project_as_it_was(project):
+    script = "git init -q && git add . && git -c user.name=Ada -c user.email=ada@example.org commit -qm first"
+    await asyncio.to_thread(subprocess.run, script, shell=True, check=True)
+    async with AsyncSandbox(copy_on_write=True) as box:
+        await box.shell("echo new > README && git add .", check=True)
+    # It waits for this lock when its new files are written, and before they are in place.
+    (project / ".git/index.lock").touch()
+    task = asyncio.create_task(box.apply())
+    while not list(project.glob(".sandbox-run-apply-*")):
+        assert not task.done()
+        await asyncio.sleep(0.005)
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+    assert not list(project.rglob(".sandbox-run-apply-*")) and (project / "README").read_text() == "hello\n"
+    (project / ".git/index.lock").unlink()
+    await box.apply()
+    assert (project / "README").read_text() == "new\n"
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+async def test_cancelling_at_any_moment_leaves_no_sandbox(project, is_named):
     async def work():
-        async with AsyncSandbox() as box:
+        async with AsyncSandbox(**{"name": os.urandom(4).hex()} if is_named else {}) as box:
             await box.exec(["true"])
 
     loop = asyncio.get_running_loop()

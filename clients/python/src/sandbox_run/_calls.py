@@ -68,6 +68,8 @@ class Call(Generic[T]):
     """An error that counts as an empty answer."""
     if_interrupted: Callable[[bytes], object] | None = None
     """Gets the output so far."""
+    is_transaction: bool = False
+    """SIGTERM makes it finish or roll back, where SIGKILL would leave the host's files half changed."""
 
     def run(self) -> T:
         output, child = Capture(self.max_bytes), Child(self.arguments, self.stdin)
@@ -95,7 +97,12 @@ class Call(Generic[T]):
             output.add(received[1])
 
     def _interrupt(self, child: Child, output: Capture) -> None:
-        child.process.kill()
+        if self.is_transaction:
+            child.process.terminate()
+            while child.open:
+                child.receive()
+        else:
+            child.process.kill()
         child.process.wait()
         while received := child.receive(0):
             self._keep(output, received)
@@ -137,8 +144,8 @@ def start(options: Options, events: str | None) -> Call[str]:
     flags, policy = launch(cast(LaunchOptions, rest))
     flags += [f"--idle={duration(options['idle'])}"] if "idle" in options else []
     flags += [f"--events={events}"] if events else []
-    # `start` can be killed when the sandbox is up and its name not yet printed, so we choose the name.
-    # One that we are given could be another sandbox's.
+    # If `start` is killed before it has printed the name, the sandbox ends by itself. With a name of our own
+    # we can also wait for that. One that we are given could be another sandbox's.
     own = None if any(flag.startswith("--name") for flag in flags) else os.urandom(4).hex()
     flags += [f"--name={own}"] if own else []
 
@@ -254,14 +261,16 @@ def apply(run: str, paths: Sequence[Text], options: ApplyOptions) -> Call[Applie
         return report if options.get("check") else unless_in_conflict(report)
 
     flags = [f"--{key}" if value is True else f"--{key}={value}" for key, value in options.items() if value]
-    return Call(paths_after(["apply", "--json", run, *flags], paths), parse, ignores=NoWork)
+    return Call(
+        paths_after(["apply", "--json", run, *flags], paths), parse, ignores=NoWork, is_transaction=True
+    )
 
 
 def undo(run: str) -> Call[None]:
     def parse(output: bytes) -> None:
         unless_in_conflict(json.loads(output))
 
-    return Call(["undo", "--json", run], parse)
+    return Call(["undo", "--json", run], parse, is_transaction=True)
 
 
 def discard(run: str) -> Call[None]:
