@@ -13,6 +13,7 @@ mod home_copies;
 mod lazy_caches;
 mod leftovers;
 mod merge;
+mod orphans;
 mod own_directories;
 mod placeholders;
 mod sessions;
@@ -209,7 +210,7 @@ impl Store {
         }
     }
 
-    /// Locks the directory of a run that has no supervisor. None if it has one, or is gone.
+    /// Locks the directory of a run that has no supervisor. None if it has one, has an init, or is gone.
     fn lock_abandoned(&self, name: &str) -> Result<Option<Run>, Errno> {
         let lock = || {
             let directory = open_directory(&self.runs, name)?;
@@ -223,7 +224,7 @@ impl Store {
         };
         match lock() {
             Err(Errno::WOULDBLOCK | Errno::NOENT) => Ok(None),
-            other => other,
+            locked => Ok(locked?.filter(|_| orphans::has_init_gone(&self.socket(name)))),
         }
     }
 

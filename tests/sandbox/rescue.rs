@@ -1,6 +1,6 @@
 //! What a run leaves in its private home and /tmp is kept, and `apply` puts it on the host.
 
-use nix::sys::signal::Signal;
+use nix::sys::signal::{Signal, kill};
 
 use crate::support::*;
 
@@ -215,5 +215,26 @@ fn the_work_of_a_session_inside_a_sandbox_can_be_applied() {
         s.runner("apply top").run().succeeds();
         assert_eq!(s.host("cat ~/ended ~/open"), "ended\nopen\n");
         assert!(kept_runs(s).is_empty());
+    });
+}
+
+/// With Landlock alone init outlives its runner, so stopping it stands in for a host too busy to run it.
+#[test]
+fn a_sweep_leaves_a_killed_run_alone_until_its_command_has_ended() {
+    each_caller(|s| {
+        let script = "echo ready; until test -e go; do sleep 0.02; done; echo late > ~/notes; touch written; sleep 600";
+        let run = s.sh("--isolation landlock --name w", script).start();
+        let init = run.process_named("sandbox-init").unwrap();
+        kill(init, Signal::SIGSTOP).unwrap();
+        run.signal(Signal::SIGKILL);
+        assert!(eventually(|| !is_alive(run.pid())));
+        let swept = s.runner("runs").run();
+        s.write("go", "");
+        let has_written = eventually(|| s.exists("written"));
+        kill(init, Signal::SIGCONT).unwrap();
+        assert!(has_written);
+        swept.succeeds();
+        assert!(eventually(|| kept_runs(s) == ["w"]));
+        s.runner("diff w").run().succeeds().shows("+late");
     });
 }
