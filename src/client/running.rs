@@ -5,6 +5,8 @@ use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime};
 
+use rustix::process::{Resource, getrlimit};
+
 use crate::error::{Cannot, Kind, Result, error};
 use crate::paths::inside::INSIDE_SOCKET;
 use crate::policy::places::Places;
@@ -18,6 +20,9 @@ use crate::text::show;
 pub(super) const PATIENCE: Duration = Duration::from_secs(10);
 /// For the description of one run's tree.
 const MAX_CALLS: usize = 8;
+/// How many runs are called before the first answer is read. On a busy host each init waits for a processor,
+/// and one after the other those waits would add up.
+const CALLS_AT_ONCE: u64 = 64;
 
 /// The sandboxes that we may see: on the host all of the user's, inside one those that it started.
 pub struct Running {
@@ -78,12 +83,17 @@ impl Running {
     /// Calls on every run, and waits for each for as long as `patience`.
     pub fn search(mut self, patience: Duration) -> Result<Self> {
         let names = if self.is_inside { vec![String::new()] } else { self.store.names()? };
-        for name in names {
-            match self.describe(&name, patience) {
-                Ok(sandboxes) => self.sandboxes.extend(sandboxes),
-                // It is just starting, or just ending.
-                Err(error) if error.kind == Kind::NotRunning => {}
-                Err(error) => self.silent.push((name, error)),
+        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        for names in names.chunks((descriptors / 8).clamp(1, CALLS_AT_ONCE) as usize) {
+            // A call that fails is made again when its turn comes.
+            let calls: Vec<_> = names.iter().map(|name| self.call_for_description(name).ok()).collect();
+            for (name, call) in names.iter().zip(calls) {
+                match self.describe(name, call, patience) {
+                    Ok(sandboxes) => self.sandboxes.extend(sandboxes),
+                    // It is just starting, or just ending.
+                    Err(error) if error.kind == Kind::NotRunning => {}
+                    Err(error) => self.silent.push((name.clone(), error)),
+                }
             }
         }
         let descriptions = self.sandboxes.iter().map(|run| &run.description);
@@ -96,15 +106,17 @@ impl Running {
         Ok(self)
     }
 
+    fn call_for_description(&self, top: &str) -> Result<Connection> {
+        let socket = socket_of(&self.store, self.is_inside, top);
+        Connection::open(&socket, &Call::Describe(self.route_of(top)), &[])
+    }
+
     /// Adds the answers to one call to `found`. Returns whether no sandbox's child is missing from it.
     fn gather(
-        &self,
-        top: &str,
+        init: Connection,
         patience: Duration,
         found: &mut HashMap<(Route, SystemTime), Found>,
     ) -> Result<bool> {
-        let socket = socket_of(&self.store, self.is_inside, top);
-        let init = Connection::open(&socket, &Call::Describe(self.route_of(top)), &[])?;
         let (deadline, mut missing) = (Instant::now() + patience, HashMap::new());
         let mut add =
             |one: Found| found.insert((one.description.route.clone(), one.description.started), one);
@@ -137,12 +149,14 @@ impl Running {
         Ok(missing.values().all(|&count| count == 0))
     }
 
-    fn describe(&self, top: &str, patience: Duration) -> Result<Vec<Found>> {
+    /// `first` is a call that has been made already.
+    fn describe(&self, top: &str, mut first: Option<Connection>, patience: Duration) -> Result<Vec<Found>> {
         // No init waits for us to read, so a large tree's answers can overflow the connection.
-        let ask = || -> Result<Vec<Found>> {
+        let mut ask = || -> Result<Vec<Found>> {
             let mut found = HashMap::new();
             for _ in 0..MAX_CALLS {
-                if self.gather(top, patience, &mut found)? {
+                let init = first.take().map_or_else(|| self.call_for_description(top), Ok)?;
+                if Self::gather(init, patience, &mut found)? {
                     break;
                 }
             }
@@ -214,7 +228,7 @@ impl Running {
         // Without an answer it has either ended by itself, or never heard us.
         if !is_heard
             && self
-                .describe(top, PATIENCE)
+                .describe(top, None, PATIENCE)
                 .is_ok_and(|left| left.iter().any(|run| run.description.route == *route))
         {
             return Err(error!("{name} did not get the request to stop").remedy("try again"));

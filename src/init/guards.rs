@@ -7,16 +7,14 @@
 //! one of the user's 128 instances for each sandbox, and leave none for editors and build tools.
 
 use std::collections::{BTreeSet, HashMap};
-use std::ffi::OsString;
 use std::io;
-use std::mem::replace;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use super::listeners::descriptor_share;
 use crate::error::{Cannot, Result};
-use crate::mounts::calls::{identity, mount_at, open};
+use crate::mounts::calls::{identity, identity_at, mount_at, open};
 use crate::mounts::overlay::mounts_below;
 use crate::mounts::view::View;
 use crate::paths::RealPath;
@@ -24,22 +22,15 @@ use crate::protocol::messages::Event;
 use crate::protocol::plan::{Action, Guard};
 use crate::sys::{descriptor, signal};
 
-/// How often we look while some directory cannot be watched.
-const POLL: Duration = Duration::from_millis(250);
-/// The first look sets no watch, and the second comes this much later. So the shortest runs pay for none.
-const FIRST_WATCH: Duration = Duration::from_millis(5);
-
-/// Open directories, under their identities. Closing one ends its watch.
-type Watches = HashMap<(u64, u64), OwnedFd>;
-
 /// A parent's guards, under the identity of each directory above them. Names would not do: a sub-agent's
 /// plan can mount any of those directories anywhere.
-pub type Inherited = HashMap<(u64, u64), HashMap<OsString, Option<Action>>>;
+pub type Inherited = HashMap<(u64, u64), HashMap<std::ffi::OsString, Option<Action>>>;
 
 #[derive(Default)]
 pub struct Guards {
     grants: Vec<Grant>,
-    watches: Watches,
+    /// Open directories, under their identities. Closing one ends its watch.
+    watches: HashMap<(u64, u64), OwnedFd>,
     /// Receives the SIGIO by which a watch tells of a change. It does not say to which name.
     pub changes: Option<signal::Queue>,
     has_polled: bool,
@@ -113,10 +104,11 @@ impl Guards {
         // Watch first and look second, so that nothing happens unseen in between.
         if self.changes.is_none() {
             self.changes = Some(signal::Queue::new(signal::Set::of(&[libc::SIGIO])).cannot("receive SIGIO")?);
-            self.due = Some(Instant::now() + FIRST_WATCH);
+            // The first look sets no watch, so that the shortest runs pay for none.
+            self.due = Some(Instant::now() + Duration::from_millis(5));
         } else if let Err(error) = self.watch(view) {
-            self.due = Some(Instant::now() + POLL);
-            events.extend((!replace(&mut self.has_polled, true)).then_some(Event::Polling(error)));
+            self.due = Some(Instant::now() + Duration::from_millis(250));
+            events.extend((!std::mem::replace(&mut self.has_polled, true)).then_some(Event::Polling(error)));
         }
         for Grant { path: grant, root, guarded } in &mut self.grants {
             for (within, action, state) in guarded {
@@ -130,12 +122,19 @@ impl Guards {
 
     /// Watches the directories that are on the way to a guarded path now, as many as it can, and no others.
     fn watch(&mut self, view: &View) -> Result<()> {
-        let (mut before, mut outcome) = (std::mem::take(&mut self.watches), Ok(()));
+        let (mut before, now, mut outcome) = (std::mem::take(&mut self.watches), &mut self.watches, Ok(()));
         for Grant { path: grant, root, guarded } in &self.grants {
             // Parents come first, so we hear of a directory that is replaced after we have opened it.
             for parent in BTreeSet::from_iter(guarded.iter().flat_map(|it| it.0.ancestors().skip(1))) {
-                let added = add_watch(open_in(view, grant, root, parent), &mut before, &mut self.watches);
-                outcome = outcome.and(added.cannot(format_args!("watch {}", grant.join(parent))));
+                // Closing a directory walks all runs' locks on it, so we open it only if a link could be on the way.
+                let top = root.as_ref().filter(|_| parent.iter().nth(1).is_none());
+                let opened = || open_in(view, grant, root, parent).and_then(|it| identity(&it));
+                let id = top.map_or_else(opened, |top| identity_at(top, parent)).ok();
+                now.extend(id.and_then(|id| before.remove_entry(&id)));
+                if !id.is_some_and(|id| now.contains_key(&id)) {
+                    let added = add_watch(open_in(view, grant, root, parent), now);
+                    outcome = outcome.and(added.cannot(format_args!("watch {}", grant.join(parent))));
+                }
             }
         }
         outcome
@@ -147,16 +146,14 @@ fn open_in(view: &View, grant: &RealPath, root: &Option<OwnedFd>, within: &Path)
 }
 
 /// Succeeds if we shall hear of changes in `directory`, or of its coming within reach.
-fn add_watch(directory: io::Result<OwnedFd>, before: &mut Watches, now: &mut Watches) -> io::Result<()> {
+fn add_watch(directory: io::Result<OwnedFd>, watches: &mut HashMap<(u64, u64), OwnedFd>) -> io::Result<()> {
     const OUT_OF_REACH: [i32; 4] = [libc::ENOENT, libc::ENOTDIR, libc::ELOOP, libc::EACCES];
     // This fails for what is no directory, and for one that the command cannot pass either.
-    let (directory, count) = match directory.and_then(|it| open(&it, &RealPath::new("/"))) {
-        Err(cause) if OUT_OF_REACH.contains(&cause.raw_os_error().unwrap_or_default()) => return Ok(()),
-        opened => (opened?, now.len()),
-    };
-    let (id, full) = (identity(&directory)?, io::Error::from_raw_os_error(libc::EMFILE));
-    let new = || if count < descriptor_share(u64::MAX) { descriptor::watch(&directory) } else { Err(full) };
-    before.remove(&id).or_else(|| now.remove(&id)).map_or_else(new, Ok).map(|it| drop(now.insert(id, it)))
+    match directory.and_then(|it| open(&it, &RealPath::new("/"))) {
+        Err(cause) if OUT_OF_REACH.contains(&cause.raw_os_error().unwrap_or_default()) => Ok(()),
+        Ok(_) if watches.len() >= descriptor_share(u64::MAX) => Err(rustix::io::Errno::MFILE.into()),
+        opened => opened.and_then(|it| Ok(watches.insert(identity(&it)?, descriptor::watch(&it)?))).map(drop),
+    }
 }
 
 fn renew(
@@ -174,7 +171,7 @@ fn renew(
         Err((Some(libc::EACCES), _)) => return Ok(None),
         Err((_, cause)) => return Err(cause),
     };
-    let before = replace(state, now);
+    let before = std::mem::replace(state, now);
     Ok(match (target, action) {
         (None, _) => (now == State::Diverted && before != now).then(|| Event::Diverted(path.clone())),
         (Some(_), None) => (before != now).then(|| Event::Appeared(path.clone())),

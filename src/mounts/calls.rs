@@ -43,7 +43,12 @@ pub fn file_type(fd: &OwnedFd) -> io::Result<FileType> {
 
 /// The device and the inode.
 pub fn identity(fd: &OwnedFd) -> io::Result<(u64, u64)> {
-    Ok(fs::fstat(fd).map(|stat| (stat.st_dev, stat.st_ino))?)
+    identity_at(fd, "")
+}
+
+/// Unlike [`open`], it would follow a link on the way to the last name.
+pub fn identity_at(fd: &OwnedFd, name: impl rustix::path::Arg) -> io::Result<(u64, u64)> {
+    Ok(fs::statat(fd, name, AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW).map(|s| (s.st_dev, s.st_ino))?)
 }
 
 pub fn is_read_only(fd: &OwnedFd) -> io::Result<bool> {

@@ -124,8 +124,11 @@ impl Placeholders {
     }
 
     fn remove(self, run: &Run) {
-        for place in self.0.iter().rev() {
-            if let Err(cause) = place.release(run) {
+        for (index, place) in self.0.iter().enumerate().rev() {
+            // Each change of a lock walks those of all runs, so a directory's go in one call.
+            let is_last = !self.0[index + 1..].iter().any(|later| Rc::ptr_eq(&later.parent, &place.parent));
+            let unlocked = if is_last { place.unlock_directory() } else { Ok(()) };
+            if let Err(cause) = unlocked.and_then(|()| place.remove_if_unused(run)) {
                 tracing::warn!("cannot remove the placeholder {}: {}", place.path, reason(cause));
             }
         }
@@ -276,9 +279,14 @@ impl Place {
         }
     }
 
-    fn release(&self, run: &Run) -> io::Result<()> {
-        self.set(Lock::InUse, false)?;
-        if !has_marks(&self.parent, self.name(), self.shape)? {
+    fn unlock_directory(&self) -> io::Result<()> {
+        let all = libc::flock { l_start: 0, l_len: 0, ..self.byte(Lock::InUse, libc::F_UNLCK) };
+        Ok(fcntl(&*self.parent, FcntlArg::F_OFD_SETLK(&all)).map(drop)?)
+    }
+
+    /// Call it without our own lock. Then of two runs that leave together, at least one sees no other.
+    fn remove_if_unused(&self, run: &Run) -> io::Result<()> {
+        if self.is_held_by_another(Lock::InUse)? || !has_marks(&self.parent, self.name(), self.shape)? {
             return Ok(());
         }
         self.set(Lock::Removing, true)?;
