@@ -6,6 +6,7 @@ use std::os::unix::fs::chown;
 
 use serde_json::{Value, json};
 
+use crate::hosts::{each_caller_on_own_host, on_host};
 use crate::rescue::{KEPT, SURVEY, kept_runs};
 use crate::sockets::serve;
 use crate::support::*;
@@ -190,5 +191,36 @@ fn work_that_was_held_back_opens_whole_and_merges() {
         );
         s.runner("undo").run().succeeds();
         assert_eq!(s.host(&format!("{SURVEY} | grep -v /.git/")), before);
+    });
+}
+
+/// `interrupt`, beside the archive, made it. A project's cache is found by the project's path, so the home has
+/// to be where it was.
+#[test]
+fn killed_runs_an_open_session_and_a_projects_cache_are_taken_up() {
+    each_caller_on_own_host(|s| {
+        s.write("~/home.tar.gz", include_bytes!("../fixtures/interrupted-0.1.0/home.tar.gz"));
+        let mount = "mkdir /mnt/ada; mount -n --bind ~ /mnt/ada";
+        let unpack = format!(
+            "tar -C ~ --xattrs --xattrs-include='user.*' -xpzf ~/home.tar.gz; chown -hR {}:{} ~",
+            s.uid, s.gid
+        );
+        on_host(s, &unpack, "").run().succeeds();
+        let run =
+            |script: &str| on_host(s, mount, &format!("export HOME=/mnt/ada; cd ~/app; {script}")).run();
+
+        run("$RUNNER runs").warns_about("kept/plain (~/.token, ~/notes)").warns_about("kept/held (changes");
+        run("$RUNNER -p tool -- cat ~/.tool/index ~/.tool.json").prints("warm\n[1]").is_quiet();
+        run("$RUNNER --session talk -- cat ~/transcript").prints("said");
+        run("$RUNNER stop talk; $RUNNER apply talk; cat ~/transcript").prints("said");
+        run("$RUNNER diff plain").succeeds().shows("-old\n+new\n").shows("+plan\n");
+        run("$RUNNER apply plain ~/notes; cat ~/notes ~/.token").prints("plan\nold");
+
+        let state =
+            "git fsck --no-dangling; git log --format=%s%d; git stash list --format=%gd; git status -s";
+        run("$RUNNER --cow --name held -- cat added").prints("added");
+        run(&format!("$RUNNER apply held; {state}; cat ~/log"))
+            .prints("second (HEAD -> main, tag: v1)\nfirst\nstash@{0}\ndone");
+        run(&format!("$RUNNER undo; {state}; ls")).prints("first (HEAD -> main)\nfile");
     });
 }
