@@ -232,7 +232,11 @@ pub enum Subcommand {
     },
     /// Print the man page
     #[command(hide = true)]
-    Manual,
+    Manual {
+        /// Write it to this directory instead, with a page for each subcommand
+        #[arg(long, value_name = "DIR")]
+        into: Option<std::path::PathBuf>,
+    },
     /// The part of `check` that runs inside
     #[command(hide = true)]
     Probe,

@@ -115,7 +115,12 @@ fn suggest_dashes(mut complaint: clap::Error) -> clap::Error {
     let word = part(ContextKind::InvalidArg);
     if !word.starts_with('-') && part(ContextKind::Usage).contains("COMMAND") {
         let tip = format!("to run it as a command, put -- before it: -- {word}");
-        complaint.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]));
+        let is_first = std::env::args_os().nth(1).is_some_and(|first| first == *word);
+        let mut names = TASKS.iter().flat_map(|(_, names)| *names).filter(|_| is_first);
+        let meant = names.find(|name| strsim::damerau_levenshtein(name, &word) == 1);
+        let tips =
+            meant.map(|name| format!("did you mean the subcommand '{name}'?")).into_iter().chain([tip]);
+        complaint.insert(ContextKind::Suggested, ContextValue::StyledStrs(tips.map(Into::into).collect()));
     }
     complaint
 }

@@ -89,7 +89,10 @@ pub fn main() -> u8 {
         }
         Some(Subcommand::Middleware { path }) => crate::adapters::become_middleware(&path),
         Some(Subcommand::Connect { host, port }) => connect::run(&host, port),
-        Some(Subcommand::Manual) => {
+        Some(Subcommand::Manual { into: Some(directory) }) => {
+            clap_mangen::generate_to(help::for_man_page(), directory).cannot("write the manual").map(|()| 0)
+        }
+        Some(Subcommand::Manual { into: None }) => {
             let mut page = Vec::new();
             clap_mangen::Man::new(help::for_man_page())
                 .render(&mut page)

@@ -258,6 +258,28 @@ fn each_subcommands_help_starts_with_its_line_in_the_list() {
 }
 
 #[test]
+fn a_mistyped_subcommand_gets_the_right_one() {
+    each_caller(|s| {
+        s.runner("aplly try").run().is_refused(&["did you mean the subcommand 'apply'?"]);
+        s.runner("make").run().is_refused(&["put --"]).never_shows("did you mean");
+    });
+}
+
+#[test]
+fn each_man_page_that_the_first_refers_to_is_written() {
+    each_caller(|s| {
+        s.runner("manual --into .").run().succeeds();
+        let first = s.read("sandbox-run.1").replace(r"\-", "-");
+        let pages: Vec<_> = first.lines().filter_map(|line| line.strip_suffix("(1)")).collect();
+        assert!(pages.contains(&"sandbox-run-exec"), "{pages:?}");
+        for page in pages {
+            assert!(s.exists(&format!("{page}.1")), "{page}");
+        }
+        assert!(s.read("sandbox-run-exec.1").contains("timeout"));
+    });
+}
+
+#[test]
 fn a_command_without_its_dashes_gets_a_tip() {
     each_caller(|s| {
         for line in ["make test", "-p ci make", "start make", "exec box make"] {
