@@ -127,9 +127,9 @@ impl Guards {
             // Parents come first, so we hear of a directory that is replaced after we have opened it.
             for parent in BTreeSet::from_iter(guarded.iter().flat_map(|it| it.0.ancestors().skip(1))) {
                 // Closing a directory walks all runs' locks on it, so we open it only if a link could be on the way.
-                let top = root.as_ref().filter(|_| parent.iter().nth(1).is_none());
+                let top = root.as_ref().zip(parent.strip_prefix("/").ok().filter(|it| it.iter().count() < 2));
                 let opened = || open_in(view, grant, root, parent).and_then(|it| identity(&it));
-                let id = top.map_or_else(opened, |top| identity_at(top, parent)).ok();
+                let id = top.map_or_else(opened, |(top, name)| identity_at(top, name)).ok();
                 now.extend(id.and_then(|id| before.remove_entry(&id)));
                 if !id.is_some_and(|id| now.contains_key(&id)) {
                     let added = add_watch(open_in(view, grant, root, parent), now);
