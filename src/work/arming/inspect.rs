@@ -135,7 +135,10 @@ pub fn note_bases(host: &Host, note: &mut Note) {
             && tracer.file_type(&git_dir.join("HEAD")).is_ok()
             && let Ok(files) = sensitive(host, note, &git_dir)
         {
-            let read = files.into_iter().filter_map(|(path, _)| Some((host.read(&path).ok()??, path)));
+            // A link's own time does not say whose it is, because `chown -R` changes that too.
+            let links = links::find(host, note, &git_dir).unwrap_or_default();
+            let paths = files.into_iter().map(|(path, _)| path).chain(links);
+            let read = paths.filter_map(|path| Some((host.read(&path).ok()??, path)));
             note.bases.insert(git_dir, read.map(|(content, path)| (path, content)).collect());
         }
     }
@@ -256,7 +259,8 @@ impl<'a> Check<'a, '_> {
             let Some(link) = self.host.insist(&path.join(".."), || self.host.read(&path))? else { continue };
             // `core.preferSymlinkRefs` makes such a one, and git reads it as a ref.
             let is_ref = link.bytes.starts_with(b"refs/") && !link.bytes.windows(2).any(|two| two == b"..");
-            if link.is_file() || is_ref && path == git_dir.join("HEAD") {
+            let base = if let Origin::Known(files) = origin { files.get(&path) } else { None };
+            if link.is_file() || base == Some(&link) || is_ref && path == git_dir.join("HEAD") {
                 continue;
             }
             let is_runs = self.has_changed(&path) || matches!(origin, Origin::Run);
@@ -268,7 +272,7 @@ impl<'a> Check<'a, '_> {
                     || matches!(origin, Origin::Unknown) && self.has_changed(git_dir)
             };
             if is_runs && !self.is_fixture(git_dir, &path) {
-                if let Err(cause) = self.take(&path, Some(&link), None, vec!["a link".to_owned()]) {
+                if let Err(cause) = self.take(&path, Some(&link), base, vec!["a link".to_owned()]) {
                     let (why, aside) = (reason(cause), self.host.set_aside(&path)?);
                     self.held.warn(format!("{path} is now {aside}, because it could not be stored: {why}"));
                 }

@@ -38,6 +38,9 @@ pub fn find(host: &Host, note: &Note, git_dir: &RealPath) -> io::Result<Vec<Real
             }
         }
     }
-    links.retain(|link| note.is_checked(link));
+    // Emacs locks a file that it edits with a link of such a name. Git writes to none.
+    let is_lock =
+        |link: &RealPath| link.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b".#"));
+    links.retain(|link| note.is_checked(link) && !is_lock(link));
     Ok(links)
 }
