@@ -256,6 +256,19 @@ fn a_new_repositorys_index_that_leads_into_its_git_directory_is_left_out() {
 }
 
 #[test]
+fn a_new_sha256_repository_comes_home_with_its_index_unless_that_is_forged() {
+    each_caller(|s| {
+        s.repository(".");
+        let script = "for name in plain forged; do
+                          git init -q --object-format=sha256 $name; mkdir $name/xgit; touch $name/xgit/file; git -C $name add .
+                      done; LC_ALL=C sed -i s,xgit/,.git/, forged/.git/index";
+        s.sh("--cow --name w", script).run().succeeds();
+        s.runner("apply w").run().says("forged/.git: it is protected").never_shows("plain/");
+        assert_eq!(s.host("git -C plain ls-files; git -C forged ls-files"), "xgit/file\n");
+    });
+}
+
+#[test]
 fn a_branch_has_the_commits_and_the_rest_and_leaves_the_checkout_alone() {
     each_caller(|s| {
         s.host("mkdir dir; echo 1 | tee gone dir/f other; echo '*.log' > .gitignore");

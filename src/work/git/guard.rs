@@ -47,7 +47,9 @@ pub fn risk(layer: &Layer, change: &Change) -> Risk {
     }
     match name.as_bytes() {
         _ if new.is_dir() => Risk::Ordinary,
-        b"config" | b"config.worktree" => unless(adds_only_plain_settings(layer, change, new)),
+        b"config" | b"config.worktree" => {
+            unless(is_plain_config(layer, &change.target, change.base.version(), new))
+        }
         b"commondir" => {
             let is_worktrees = inner.ancestors().nth(2).is_some_and(|group| group.ends_with("worktrees"));
             unless(is_worktrees && bytes().is_some_and(|text| text.trim_ascii() == b"../.."))
@@ -67,21 +69,34 @@ pub fn risk(layer: &Layer, change: &Change) -> Risk {
 }
 
 /// In a repository that the host has, git merges the index, and takes no such entry. Any other is copied, so
-/// it must be of the one format that we read without git.
+/// it must be of a format that we read without git.
 fn may_have_stray_entry(layer: &Layer, change: &Change, new: &Version) -> bool {
-    let has_long_ids = |directory: &Path| match Version::at(&layer.source, &directory.join("config")) {
-        Ok(config) => {
-            config.filter(Version::is_file).is_some_and(|it| it.bytes().map_or(true, |it| is_sha256(&it)))
-        }
-        Err(_) => true,
-    };
-    let mut git_dirs = change.path.ancestors().skip(1).take_while(|above| layer.git_dir(above).is_some());
+    let has_stray = |bytes: &[u8]| git_index::has_stray(bytes, has_long_ids(layer, change.path.parent()?)?);
     // A submodule's branch may have that name too.
-    let is_plain = |bytes: &[u8]| {
-        !bytes.starts_with(b"DIRC")
-            || git_index::has_stray(bytes, false) == Some(false) && !git_dirs.any(has_long_ids)
-    };
+    let is_plain = |bytes: &[u8]| !bytes.starts_with(b"DIRC") || has_stray(bytes) == Some(false);
     !new.bytes().ok().as_deref().is_some_and(is_plain)
+}
+
+/// Whether git will read the index of `git_dir` with SHA-256 ids once the run is applied. None if that is in doubt.
+fn has_long_ids(layer: &Layer, git_dir: &Path) -> Option<bool> {
+    let of_run = |path: &Path| Version::at(&layer.source, path).ok();
+    let leads_to_common = |file: Version| {
+        file.is_file() && file.small_bytes().is_some_and(|text| text.trim_ascii() == b"../..")
+    };
+    let group = git_dir.parent().filter(|group| group.ends_with("worktrees"));
+    let is_linked = group.is_some() && of_run(&git_dir.join("commondir"))?.is_some_and(leads_to_common);
+    let path = if is_linked { group?.parent()? } else { git_dir }.join("config");
+    let says_so = |config: Option<&Version>| match config.filter(|config| config.is_file()) {
+        Some(config) => config.small_bytes().map(|text| is_sha256(&text)),
+        None => Some(false),
+    };
+    let hosts = layer.on_host(&path).ok()?;
+    let (before, Some(runs)) = (says_so(hosts.as_ref())?, of_run(&path)?) else {
+        return says_so(hosts.as_ref());
+    };
+    // The run's configuration is left out if it names a command, and then the host's decides.
+    let is_applied = || is_plain_config(layer, &layer.site.target.join(&path), hosts.as_ref(), &runs);
+    says_so(Some(&runs)).filter(|&after| after == before || hosts.is_none() && is_applied())
 }
 
 /// Where `path` leads from `directory`, if no link can make that differ from what it says.
@@ -110,16 +125,17 @@ fn settings_in(version: &Version) -> Option<Settings> {
     version.small_bytes().and_then(|text| Settings::read(&text).ok())
 }
 
-fn adds_only_plain_settings(layer: &Layer, change: &Change, new: &Version) -> bool {
-    let (base, Some(after)) = (change.base.version(), settings_in(new)) else { return false };
+/// Whether `new`, which is to go to `target`, adds only plain settings to `base`.
+fn is_plain_config(layer: &Layer, target: &RealPath, base: Option<&Version>, new: &Version) -> bool {
+    let Some(after) = settings_in(new) else { return false };
     let before = base.and_then(settings_in).unwrap_or_default();
     let allows_work_tree = &|value: &str| {
-        let top = plainly_joined(&change.target.join(".."), value.as_ref());
+        let top = plainly_joined(&target.join(".."), value.as_ref());
         let is_in_project =
             |top: RealPath| top.starts_with(&layer.site.target) && super::git_directory(&top).is_none();
         layer.is_overlay() && top.is_some_and(is_in_project)
     };
-    let (is_new, is_per_worktree) = (base.is_none(), change.path.extension().is_some());
+    let (is_new, is_per_worktree) = (base.is_none(), target.extension().is_some());
     let judge = Judge { before: &before, after: &after, is_new, is_per_worktree, allows_work_tree };
     judge.sort(before.edits_to(&after)).1.is_empty()
 }

@@ -103,7 +103,11 @@ pub fn merges_otherwise(texts: [&[u8]; 3], merged: &[u8]) -> io::Result<bool> {
 
 /// Whether the repository that has this configuration names its objects by SHA-256.
 pub fn is_sha256(config: &[u8]) -> bool {
-    let is_named = |settings: Settings| settings.last("extensions.objectformat") == Some("sha256");
+    // Without a version, or with -1, git ignores every extension.
+    let is_named = |settings: Settings| {
+        settings.last("extensions.objectformat") == Some("sha256")
+            && settings.last("core.repositoryformatversion").is_some_and(|version| !version.contains('-'))
+    };
     String::from_utf8_lossy(config).to_ascii_lowercase().contains("objectformat")
         && Settings::read(config).is_ok_and(is_named)
 }
