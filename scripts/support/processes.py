@@ -10,13 +10,16 @@ def fields(path: Path) -> dict[str, str]:
     return {name: value.strip() for name, _, value in lines}
 
 
-def descendants(ancestor: int) -> dict[int, dict[str, str]]:
-    """The `status` of every process below one."""
+def descendants(*ancestors: int) -> dict[int, dict[str, str]]:
+    """The `status` of every process below these."""
     everyone = {}
     for path in Path("/proc").glob("[0-9]*"):
         with suppress(FileNotFoundError, ProcessLookupError):
             everyone[int(path.name)] = fields(path / "status")
-    found = [ancestor]
+    children: dict[int, list[int]] = {}
+    for pid, status in everyone.items():
+        children.setdefault(int(status["PPid"]), []).append(pid)
+    found = list(ancestors)
     for parent in found:
-        found += [pid for pid, status in everyone.items() if int(status["PPid"]) == parent]
-    return {pid: everyone[pid] for pid in found[1:]}
+        found += children.get(parent, [])
+    return {pid: everyone[pid] for pid in found[len(ancestors) :]}
