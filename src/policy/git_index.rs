@@ -36,18 +36,23 @@ impl Entry<'_> {
 }
 
 /// Calls `visit` for each entry. False, and no call: git may read this file otherwise, so git must be asked.
+///
+/// The file does not say how long an object id is, and a command can write one that looks harmless with the
+/// other length.
+pub fn for_each_in(bytes: &[u8], is_sha256: bool, mut visit: impl FnMut(Entry<'_>)) -> bool {
+    let id_length = if is_sha256 { 32 } else { 20 };
+    parse(bytes, id_length, &mut |_| ()).and_then(|()| parse(bytes, id_length, &mut visit)).is_some()
+}
+
+/// As [`for_each_in`], for a file that git wrote: only one length makes that come out even.
 pub fn for_each(bytes: &[u8], mut visit: impl FnMut(Entry<'_>)) -> bool {
-    // The file does not say how long an object id is. Only one length makes it come out even.
-    let id_length = [20, 32].into_iter().find(|length| parse(bytes, *length, &mut |_| ()).is_some());
-    id_length.and_then(|length| parse(bytes, length, &mut visit)).is_some()
+    [false, true].into_iter().any(|is_sha256| for_each_in(bytes, is_sha256, &mut visit))
 }
 
 /// Whether an entry [is stray](Entry::is_stray). None: git must be asked.
-///
-/// The length of an id is not guessed here, because a command can write a file that is harmless with the other.
 pub fn has_stray(bytes: &[u8], is_sha256: bool) -> Option<bool> {
     let mut found = false;
-    parse(bytes, if is_sha256 { 32 } else { 20 }, &mut |entry| found |= entry.is_stray()).map(|()| found)
+    for_each_in(bytes, is_sha256, |entry| found |= entry.is_stray()).then_some(found)
 }
 
 fn parse(bytes: &[u8], id_length: usize, visit: &mut dyn FnMut(Entry<'_>)) -> Option<()> {

@@ -235,6 +235,13 @@ ways! {
     an_index_entry_for_a_repository_in_the_git_directory {
         plant: "nested xgit/x; add xgit/x; arm xgit/x; mv xgit/x .git; forge xgit/x .git/x", named: ".git/index is now",
     }
+    // Read with SHA-256's longer ids, the entry's length is "0a", and its name only what follows that.
+    an_index_that_names_another_repository_with_longer_ids {
+        prepare: "crowd; mkdir -p big/7/a/b",
+        plant: r"x=big/7/a/b/0a$(printf %097d 0); nested $x; arm $x; rm .git/index; add -f $x
+                 { head -c 188 .git/index; printf 'IEOT\0\0\0\4'; head -c 24 /dev/zero; } > new; mv new .git/index",
+        named: "0/.git/config",
+    }
     an_index_entry_for_a_hook {
         plant: "hook xgit/hooks/pre-commit; add xgit; rm -r xgit; forge xgit/ .git/",
         trigger: "git checkout .; git reset; git commit --allow-empty -m host", named: ".git/index is now",

@@ -26,7 +26,13 @@ impl Index<'_> {
     pub fn for_each(&self, mut visit: impl FnMut(Entry<'_>)) -> io::Result<()> {
         let path = self.git_dir.join("index");
         let Some(bytes) = self.host.tree.read(path.relative(), MAX_BYTES)? else { return Ok(()) };
-        if git_index::for_each(&bytes, &mut visit) {
+        let tracer = Tracer::default();
+        let file = git::common_dir_of(&tracer, self.git_dir).join("config");
+        let config = git::read(&tracer, &tracer.trace(&file, &*file).real);
+        if config.is_none() && file.exists() {
+            return Err(io::Error::other(format!("cannot read {file}")));
+        }
+        if git_index::for_each_in(&bytes, is_sha256(&config.unwrap_or_default()), &mut visit) {
             return Ok(());
         }
         self.ask_git(visit)
@@ -34,19 +40,8 @@ impl Index<'_> {
 
     /// Whether an entry [is stray](Entry::is_stray).
     pub fn has_stray(&self) -> io::Result<bool> {
-        let path = self.git_dir.join("index");
-        let Some(bytes) = self.host.tree.read(path.relative(), MAX_BYTES)? else { return Ok(false) };
-        let tracer = Tracer::default();
-        let file = git::common_dir_of(&tracer, self.git_dir).join("config");
-        let config = git::read(&tracer, &tracer.trace(&file, &*file).real);
-        if config.is_none() && file.exists() {
-            return Err(io::Error::other(format!("cannot read {file}")));
-        }
-        if let Some(found) = git_index::has_stray(&bytes, is_sha256(&config.unwrap_or_default())) {
-            return Ok(found);
-        }
         let mut found = false;
-        self.ask_git(|entry| found |= entry.is_stray()).map(|()| found)
+        self.for_each(|entry| found |= entry.is_stray()).map(|()| found)
     }
 
     fn ask_git(&self, mut visit: impl FnMut(Entry<'_>)) -> io::Result<()> {
