@@ -93,6 +93,10 @@ fn read_certificate(lines: &mut Lines<'_>, push: &mut Push) -> Result<(), Unpars
             line if line.starts_with(SIGNATURE_START) || line.contains("refs/") && line.contains(' ') => {
                 return Err(BAD);
             }
+            // Its commands start at the first empty line after another, which without a header is in here.
+            line if line.split_once(' ').is_some_and(|(id, _)| is_id(&id.to_ascii_lowercase())) => {
+                return Err(BAD);
+            }
             _ => {}
         }
     }
@@ -192,6 +196,20 @@ mod tests {
         assert_eq!(parse(b"0000", false), Err(Incomplete));
         for body in ["0000PACK", "00000000", "0001", "0004", "+005a", "ffff"] {
             assert!(matches!(parse(body.as_bytes(), true), Err(Malformed(_))), "{body}");
+        }
+    }
+
+    #[test]
+    fn a_signature_cannot_hold_a_command() {
+        let command = |digit: &str, name| format!("{} {} {name}\n", digit.repeat(40), "2".repeat(40));
+        let push = |signature: &str| {
+            let lines = ["push-cert\0", "\n", &command("1", "refs/a"), "-----BEGIN X\n", "\n", signature];
+            let lines: Vec<_> = lines.into_iter().chain(["push-cert-end\n", ""]).map(str::to_owned).collect();
+            parse(&packets(&lines), true)
+        };
+        assert_eq!(push("QQ==\n").unwrap().commands.len(), 1);
+        for digit in ["1", "A"] {
+            assert!(matches!(push(&command(digit, "HEAD")), Err(Malformed(_))));
         }
     }
 
