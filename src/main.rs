@@ -9,6 +9,8 @@ mod client;
 mod confine;
 mod error;
 mod file;
+#[cfg(test)]
+mod fuzz;
 mod inbox;
 mod init;
 mod limiter;

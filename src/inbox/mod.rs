@@ -8,6 +8,8 @@ mod answers;
 mod delivery;
 mod entry;
 mod filing;
+#[cfg(test)]
+mod fuzz;
 mod messages;
 
 use std::collections::BTreeMap;

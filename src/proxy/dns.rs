@@ -1,7 +1,7 @@
 //! The sandbox's name server. It sends no query out: an allowed name gets a stand-in address, and is
 //! resolved outside only when that is dialled.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::{Duration, Instant};
@@ -26,11 +26,11 @@ const REAL_ADDRESSES_LAST: Duration = Duration::from_secs(2);
 /// Which name each stand-in address is for.
 #[derive(Default)]
 pub struct StandIns {
-    addresses: HashMap<String, Ipv4Addr>,
-    names: HashMap<Ipv4Addr, String>,
+    addresses: BTreeMap<String, Ipv4Addr>,
+    names: BTreeMap<Ipv4Addr, String>,
     oldest_first: VecDeque<Ipv4Addr>,
     /// What the names of some stand-ins resolved to outside, and when.
-    real: HashMap<Ipv4Addr, (Instant, Vec<IpAddr>)>,
+    real: BTreeMap<Ipv4Addr, (Instant, Vec<IpAddr>)>,
 }
 
 impl StandIns {
@@ -117,7 +117,7 @@ impl Proxy {
     }
 
     /// None for what is not a query.
-    async fn reply_to(&self, query: &[u8]) -> Option<Vec<u8>> {
+    pub(super) async fn reply_to(&self, query: &[u8]) -> Option<Vec<u8>> {
         let (id, flags) = (simple_dns::header_buffer::id(query).ok()?, PacketFlag::RESPONSE);
         (!simple_dns::header_buffer::has_flags(query, flags).ok()?).then_some(())?;
         let mut reply = Packet::new_reply(id);

@@ -11,6 +11,8 @@ mod confine;
 mod dial;
 mod dns;
 mod forward;
+#[cfg(test)]
+mod fuzz;
 mod inspect;
 mod limits;
 mod overrides;

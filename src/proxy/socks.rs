@@ -4,8 +4,7 @@ use std::io;
 use std::net::IpAddr;
 
 use hyper::StatusCode;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::Failure;
 use crate::policy::host::{Host, Target};
@@ -25,23 +24,23 @@ enum Reply {
     UnknownAddress = 8,
 }
 
-async fn array<const N: usize>(client: &mut TcpStream) -> io::Result<[u8; N]> {
+async fn array<const N: usize>(client: &mut (impl AsyncRead + Unpin)) -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
     client.read_exact(&mut bytes).await.map(|_| bytes)
 }
 
 /// As many bytes as the first one says.
-async fn counted(client: &mut TcpStream) -> io::Result<Vec<u8>> {
+async fn counted(client: &mut (impl AsyncRead + Unpin)) -> io::Result<Vec<u8>> {
     let mut bytes = vec![0; client.read_u8().await?.into()];
     client.read_exact(&mut bytes).await.map(|_| bytes)
 }
 
-async fn reply(client: &mut TcpStream, reply: Reply) -> io::Result<()> {
+async fn reply(client: &mut (impl AsyncWrite + Unpin), reply: Reply) -> io::Result<()> {
     client.write_all(&[VERSION, reply as u8, 0, 1, 0, 0, 0, 0, 0, 0]).await
 }
 
 /// None: the client has been told that it cannot be served.
-pub async fn read_request(client: &mut TcpStream) -> io::Result<Option<Target>> {
+pub async fn read_request(client: &mut (impl AsyncRead + AsyncWrite + Unpin)) -> io::Result<Option<Target>> {
     client.read_u8().await?;
     if !counted(client).await?.contains(&NO_LOGIN) {
         return client.write_all(&[VERSION, NO_METHOD]).await.map(|()| None);
@@ -62,7 +61,7 @@ pub async fn read_request(client: &mut TcpStream) -> io::Result<Option<Target>> 
     }
 }
 
-pub async fn answer(client: &mut TcpStream, failure: Option<&Failure>) -> io::Result<()> {
+pub async fn answer(client: &mut (impl AsyncWrite + Unpin), failure: Option<&Failure>) -> io::Result<()> {
     let code = match failure.map(|failure| failure.status) {
         None => Reply::Succeeded,
         Some(StatusCode::FORBIDDEN) => Reply::NotAllowed,

@@ -9,6 +9,8 @@ pub mod checked_logins;
 pub mod console;
 mod deferred_free;
 pub mod denials;
+#[cfg(test)]
+pub mod fuzz;
 mod home_copies;
 mod lazy_caches;
 mod leftovers;

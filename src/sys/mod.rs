@@ -35,3 +35,8 @@ use std::io;
 fn check<T: Copy + Into<i64>>(returned: T) -> io::Result<T> {
     if returned.into() < 0 { Err(io::Error::last_os_error()) } else { Ok(returned) }
 }
+
+#[cfg(test)]
+pub mod testing {
+    pub mod libfuzzer;
+}

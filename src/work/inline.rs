@@ -2,6 +2,9 @@
 //!
 //! A model chose the paths, so none may leave the directory, or be one that makes the host run code.
 
+#[cfg(test)]
+mod fuzz;
+
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;

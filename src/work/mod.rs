@@ -14,6 +14,8 @@ mod arming;
 mod bases;
 mod edits;
 mod format1;
+#[cfg(test)]
+mod fuzz;
 mod git;
 mod history;
 pub mod inline;

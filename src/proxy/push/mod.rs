@@ -1,6 +1,8 @@
 //! `--allow-push`: reading a push's commands before the server is sent any of it.
 
 mod commands;
+#[cfg(test)]
+mod fuzz;
 mod report;
 
 use std::io::Read;

@@ -5,7 +5,7 @@
 //! never written. Its changes are merged into the copy at each launch. So is the login that a run of any
 //! project has made, which is kept beside the projects' caches.
 
-mod document;
+pub(super) mod document;
 
 use std::fs::File;
 use std::io::{self, Write};

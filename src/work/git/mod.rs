@@ -4,6 +4,8 @@
 mod branch;
 mod changes;
 pub mod config;
+#[cfg(test)]
+pub mod fuzz;
 mod guard;
 pub mod harmless;
 mod index;
