@@ -288,6 +288,23 @@ fn the_users_own_links_in_a_git_directory_stay_and_one_that_is_renamed_into_plac
 }
 
 #[test]
+fn the_users_links_stay_although_their_times_change() {
+    each_caller(|s| {
+        s.repository("~/all/one");
+        s.host(
+            "cd ~/all/one; mv .git/hooks own; ln -s ../own .git/hooks; mkdir ~/rr; ln -s ~/rr .git/rr-cache",
+        );
+        let script = "cd ~/all/one; chown -hR $(id -u) .; ln -s me@host.1 '.git/.#COMMIT_EDITMSG'";
+        s.sh("--grant ~/all", script).run().succeeds().never_shows("a link");
+        s.host("cd ~/all/one/.git; test -L hooks && test -L rr-cache && test -L '.#COMMIT_EDITMSG'");
+
+        s.sh("--grant ~/all --name w", "ln -sfn ../other ~/all/one/.git/hooks").run().warns_about("hooks");
+        assert_eq!(s.host("readlink ~/all/one/.git/hooks"), "../own\n");
+        s.runner("diff w ~/all/one/.git").run().shows("../other");
+    });
+}
+
+#[test]
 fn making_a_repository_is_silent() {
     each_caller(|s| {
         s.sh("", "git init -q && git remote add origin https://a.test/b").run().succeeds().is_quiet();
