@@ -15,6 +15,14 @@ use seccompiler::{
 use crate::error::{Result, error};
 use crate::protocol::plan::Program;
 
+#[cfg(not(all(
+    any(target_arch = "x86_64", target_arch = "aarch64"),
+    target_pointer_width = "64",
+    target_endian = "little"
+)))]
+compile_error!("the seccomp filters are written for x86-64 and little-endian aarch64 alone");
+
+// i386 and AArch32 have other values, so a call of theirs kills the process.
 #[cfg(target_arch = "x86_64")]
 const ARCH: (seccompiler::TargetArch, u32) = (seccompiler::TargetArch::x86_64, 0xc000_003e);
 #[cfg(target_arch = "aarch64")]
@@ -26,7 +34,7 @@ const SETXATTRAT: c_long = 463;
 const OPEN_TREE_ATTR: c_long = 467;
 /// `file_setattr`. Later calls have not been looked at, so they answer ENOSYS.
 const LAST_KNOWN: c_long = 469;
-/// x32 shares x86-64's architecture and sets this bit in the number.
+/// x32 shares x86-64's architecture and sets this bit in the number. No call of aarch64 has it.
 const X32: u32 = 0x4000_0000;
 
 /// Calls that answer EPERM, by what they would open up.

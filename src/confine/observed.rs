@@ -5,6 +5,12 @@ use libc::*;
 use super::filter::{FCHMODAT2, jump, portable, statement};
 use crate::protocol::plan::Program;
 
+#[cfg(target_arch = "x86_64")]
+pub const RENAMEAT: c_long = SYS_renameat;
+/// The kernel has it, and `rename` in the C library calls it, but the libc crate gives it no name.
+#[cfg(target_arch = "aarch64")]
+pub const RENAMEAT: c_long = 38;
+
 /// What a call wants with a path.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Intent {
@@ -12,6 +18,7 @@ pub enum Intent {
     Open(usize),
     Change,
     /// Makes a file, or empties the one that is there.
+    #[cfg_attr(target_arch = "aarch64", expect(dead_code, reason = "it has no `creat`"))]
     Overwrite,
     Create,
     Remove,
@@ -40,7 +47,7 @@ pub const OBSERVED: &[Observed] = {
         Observed(SYS_symlinkat, Create, Some(1), 2),
         Observed(SYS_linkat, Create, Some(2), 3),
         Observed(SYS_unlinkat, Remove, Some(0), 1),
-        Observed(SYS_renameat, Remove, Some(0), 1), Observed(SYS_renameat, Replace, Some(2), 3),
+        Observed(RENAMEAT, Remove, Some(0), 1), Observed(RENAMEAT, Replace, Some(2), 3),
         Observed(SYS_renameat2, Remove, Some(0), 1), Observed(SYS_renameat2, Replace, Some(2), 3),
         Observed(SYS_newfstatat, Look, Some(0), 1),
         Observed(SYS_statx, Look, Some(0), 1),
@@ -87,7 +94,7 @@ pub fn filter(only_writes: bool) -> Program {
 
 #[rustfmt::skip]
 const BROKERED: &[c_long] = &[
-    SYS_mount, SYS_unlinkat, SYS_renameat, SYS_renameat2,
+    SYS_mount, SYS_unlinkat, RENAMEAT, SYS_renameat2,
     #[cfg(target_arch = "x86_64")] SYS_unlink,
     #[cfg(target_arch = "x86_64")] SYS_rmdir,
     #[cfg(target_arch = "x86_64")] SYS_rename,

@@ -69,10 +69,12 @@ fn a_namespace_without_the_guards_cannot_move_or_remove_what_they_cover() {
         };
         for name in ["secret", "locked", "deep", "deep/"] {
             attempt(&format!("'renameat2', $d, '{name}', $d, 'moved', 0")).prints(EBUSY);
+            attempt(&format!("'renameat', $d, '{name}', $d, 'moved'")).prints(EBUSY);
             attempt(&format!("'renameat2', $d, 'other', $d, '{name}', 2")).prints(EBUSY);
             attempt(&format!("'unlinkat', $d, '{name}', 0")).prints(EBUSY);
         }
-        attempt("'renameat2', $d, 'free', $d, 'moved', 0").prints("done");
+        attempt("'renameat', $d, 'free', $d, 'renamed'").prints("done");
+        attempt("'renameat2', $d, 'renamed', $d, 'moved', 0").prints("done");
         attempt("'unlinkat', $d, 'moved', 0").prints("done");
         attempt("'unlinkat', $d, 'moved', 0").prints(ENOENT);
         assert_eq!([s.read("secret"), s.read("locked")], ["secret", "locked"]);

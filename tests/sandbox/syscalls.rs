@@ -99,6 +99,29 @@ fn a_call_in_a_foreign_abi_kills_the_process() {
     });
 }
 
+/// On aarch64 only a 32-bit program can make such a call.
+#[test]
+#[cfg(target_arch = "aarch64")]
+fn a_call_in_a_foreign_abi_kills_the_process() {
+    #[rustfmt::skip]
+    const PROGRAM: [u32; 24] = [
+        // The ELF header: an executable for 32-bit Arm, with one segment.
+        0x464c_457f, 0x0001_0101, 0, 0, 0x0028_0002, 1, 0x1_0054, 52, 0, 0x0500_0000, 0x0020_0034, 1, 0,
+        // The segment is the whole file, readable and executable.
+        1, 0, 0x1_0000, 0x1_0000, 96, 96, 5, 0x1_0000,
+        // mov r0, #42; mov r7, #1 (exit); svc 0
+        0xe3a0_002a, 0xe3a0_7001, 0xef00_0000,
+    ];
+    each_caller(|s| {
+        s.write("arm32", PROGRAM.map(u32::to_le_bytes).concat());
+        s.host("chmod +x arm32");
+        if s.bare("./arm32").run().status.code() != Some(42) {
+            return skip("the host runs no 32-bit programs");
+        }
+        s.runner("-- ./arm32").run().dies_by(libc::SIGSYS);
+    });
+}
+
 #[test]
 fn the_command_can_set_its_own_limits_and_not_inits() {
     each_caller(|s| {

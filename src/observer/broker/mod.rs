@@ -17,6 +17,7 @@ use rustix::io::{Errno, Result};
 use rustix::process::{WaitOptions, waitpid};
 
 use self::caller::{Caller, identity_of};
+use crate::confine::observed::RENAMEAT;
 use crate::sys::notifications::{Answer, Listener};
 
 pub struct Broker<'a> {
@@ -56,7 +57,7 @@ impl<'a> Broker<'a> {
         #[allow(non_upper_case_globals)]
         let answer = match c_long::from(call.data.nr) {
             SYS_unlinkat => unlink((a, b), c as i32),
-            SYS_renameat => rename((a, b), (c, d), 0),
+            RENAMEAT => rename((a, b), (c, d), 0),
             SYS_renameat2 => rename((a, b), (c, d), e),
             SYS_openat => open((a, b), c),
             SYS_mount if mount::makes_no_file_system(d) => Ok(Answer::Continue),
