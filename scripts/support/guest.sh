@@ -2,19 +2,12 @@
 # What the scripts that boot QEMU guests share. A guest is named by its kernel's series, and has
 # $scratch/SERIES to itself.
 
-# shellcheck source=scripts/support/common.sh
-source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
+# shellcheck source=scripts/support/debian.sh
+source "$(dirname "${BASH_SOURCE[0]}")/debian.sh"
 
 declare -A debian_suite=([6.1]=bookworm [6.12]=trixie)
-debian_keyring=/usr/share/keyrings/debian-archive-keyring.gpg
-
-# Prints DEBIAN_MIRROR, or else the host's mirror.
-debian_mirror() {
-    [[ -f $debian_keyring ]] || die "missing $debian_keyring: apt-get install debian-archive-keyring"
-    # shellcheck disable=SC2016 # apt expands it.
-    echo "${DEBIAN_MIRROR:-$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)}" |
-        grep . || die "apt knows no Debian mirror: run apt-get update, or set DEBIAN_MIRROR"
-}
+declare -A debian_architecture=([x86_64]=amd64 [aarch64]=arm64)
+guest_architecture=x86_64
 
 # choose_guests [SERIES]...
 # Sets $guests, by default to all, and checks that this host can boot them.
@@ -26,10 +19,30 @@ choose_guests() {
         [[ ${debian_suite[$series]-} ]] || die "unknown kernel $series: choose from ${known[*]}"
     done
     guests=("$@")
-    [[ $(uname -m) == x86_64 ]] || die "a guest runs the host's programs, so the host must be x86_64"
-    require busybox:busybox-static cpio:cpio qemu-system-x86_64:qemu-system-x86 unxz:xz-utils
-    ! ldd "$(command -v busybox)" &>/dev/null || die "busybox is not static: apt-get install busybox-static"
+    [[ $(uname -m) == x86_64 ]] || die "the host must be x86_64"
+    require cpio:cpio unxz:xz-utils
     umask 022
+    "prepare_$guest_architecture"
+}
+
+# Each of these two sets $guest_usr, $busybox, and $machine: QEMU's options for a machine with two serial
+# ports. The first is $console, and the second is $results_port.
+
+prepare_x86_64() {
+    require busybox:busybox-static qemu-system-x86_64:qemu-system-x86
+    guest_usr=/usr busybox=$(command -v busybox)
+    ! ldd "$busybox" &>/dev/null || die "busybox is not static: apt-get install busybox-static"
+    machine=(-serial chardev:console -serial chardev:results) console=ttyS0 results_port=ttyS1
+}
+
+prepare_aarch64() {
+    require qemu-system-aarch64:qemu-system-arm
+    guest_usr=$(target_directory)/userland-aarch64
+    [[ -d $guest_usr ]] || scripts/support/fetch-userland arm64 "$guest_usr"
+    busybox=$guest_usr/bin/busybox
+    # This processor runs 32-bit programs too, and has no pointer authentication, which is slow to emulate.
+    machine=(-machine virt -cpu cortex-a72 -serial chardev:console -device "pci-serial,chardev=results")
+    console=ttyAMA0 results_port=ttyS0
 }
 
 # initramfs KERNEL_DIRECTORY STAGE
@@ -40,7 +53,7 @@ initramfs() {
     modules+='|/(nfnetlink|nf_(tables|nat|conntrack|defrag_ipv[46])|nft_(chain_nat|redir|ct)|libcrc32c)\.ko'
     mkdir -p "$2"/{bin,lib/modules,modules}
     install scripts/support/guest-init "$2/init"
-    install "$(command -v busybox)" "$2/bin"
+    install "$busybox" "$2/bin"
     find "$1/modules" -type f | grep -E "$modules" | xargs -d '\n' cp -t "$2/modules"
     find "$2/modules" -name '*.xz' -exec unxz {} +
     (cd "$2" && find . | cpio --quiet --create --format newc --owner 0:0)
@@ -51,16 +64,18 @@ initramfs() {
 # fails unless that shows the right kernel and success.
 boot() {
     local own=$scratch/$1 kernel
-    kernel=$(target_directory)/kernels/$1
-    [[ -d $kernel ]] || scripts/support/fetch-kernel "${debian_suite[$1]}" "$kernel"
+    kernel=$(target_directory)/kernels/$1-$guest_architecture
+    [[ -d $kernel ]] ||
+        scripts/support/fetch-kernel "${debian_suite[$1]}" "${debian_architecture[$guest_architecture]}" "$kernel"
     initramfs "$kernel" "$own/stage" >"$own/initramfs"
     # Each of these saves a third of the emulator's time: one processor, which needs no atomic
     # instructions, and fixed addresses, which let it reuse the code that it has translated.
-    timeout --foreground "$2" qemu-system-x86_64 \
+    timeout --foreground "$2" "qemu-system-$guest_architecture" \
         -accel tcg -m 2G -nodefaults -display none -no-reboot \
         -kernel "$kernel/vmlinuz" -initrd "$own/initramfs" \
-        -append "console=ttyS0 quiet panic=-1 mitigations=off norandmaps $3" \
-        -serial "file:$own/console" -serial stdio "${@:4}" </dev/null | tee "$own/output"
+        -append "console=$console RESULTS_PORT=/dev/$results_port quiet panic=-1 mitigations=off norandmaps $3" \
+        -chardev "file,id=console,path=$own/console" -chardev stdio,id=results \
+        "${machine[@]}" "${@:4}" </dev/null | tee "$own/output"
     grep -qF "guest: Linux $1." "$own/output"
     grep -q '^guest: exit status 0' "$own/output"
 }
@@ -88,28 +103,4 @@ side_by_side() {
         tail -n 40 "$scratch/$series/console"
     done
     ((${#failed[@]} == 0)) || die "failed on Linux ${failed[*]}"
-}
-
-# private_apt SUITE ARCHITECTURE DIRECTORY
-# Afterwards `apt-get -c DIRECTORY/apt.conf` downloads from that suite. apt's sources and state stay as they are.
-private_apt() {
-    local suite=$1 architecture=$2 top=$3 mirror
-    mirror=$(debian_mirror)
-    mkdir -p "$top/lists/partial" "$top/cache"
-    echo "deb [arch=$architecture signed-by=$debian_keyring] $mirror $suite main" >"$top/sources.list"
-    # Read after the host's settings, so that its proxy still applies. Its hooks would change the host.
-    cat >"$top/apt.conf" <<END
-#clear APT::Update;
-Dir::Etc::SourceList "$top/sources.list";
-Dir::Etc::SourceParts "-";
-Dir::State::Lists "$top/lists";
-Dir::State::status "/dev/null";
-Dir::Cache "$top/cache";
-APT::Architecture "$architecture";
-APT::Default-Release "";
-APT::Sandbox::User "$(id -un)";
-Acquire::Languages "none";
-Acquire::Retries "3";
-END
-    apt-get -c "$top/apt.conf" -qq update --error-on=any
 }
