@@ -168,7 +168,7 @@ impl Inbox<'_> {
         let granted = match &change.what {
             What::Path(addition) => Some(Want::Path(addition.path.clone(), addition.access)),
             What::Allow(rule) => Some(Want::Host(rule.clone())),
-            What::Deny(_) => None,
+            What::Deny(_) | What::Lift(_) => None,
         };
         // A sub-agent with a list of its own takes part only to lift a denial, so its requests stay.
         let is_done = outcomes.iter().any(|(route, outcome)| *route == change.to && outcome.is_ok());

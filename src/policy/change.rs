@@ -7,8 +7,9 @@ use serde::{Deserialize, Serialize};
 use super::addition::Addition;
 use super::host::Rule;
 use super::host_change::HostChange;
-use super::{Network, Policy, Source, Sourced, name_of};
+use super::{Access, Grant, Network, Policy, Role, Source, Sourced, Verdict, name_of};
 use crate::error::{Result, error};
+use crate::paths::{RealPath, Tree};
 use crate::protocol::call::{Route, Subject};
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -27,6 +28,8 @@ pub enum What {
     Path(Addition),
     Allow(Rule),
     Deny(Rule),
+    /// What is left of [`Self::Allow`] below a sub-agent that has a list of its own.
+    Lift(Rule),
 }
 
 /// What a sandbox is to a change.
@@ -59,13 +62,44 @@ impl Change {
     pub fn subject(&self) -> Subject {
         match &self.what {
             What::Path(addition) => Subject::Path(addition.path.clone(), addition.access),
-            What::Allow(rule) => Subject::Host(rule.to_string(), true),
+            What::Allow(rule) | What::Lift(rule) => Subject::Host(rule.to_string(), true),
             What::Deny(rule) => Subject::Host(rule.to_string(), false),
         }
     }
 }
 
 impl Policy {
+    /// Adds this sandbox's guards to a path that it hands on, and returns what it can only read in there.
+    /// The mounts carry both down, but when the host replaces a file, a child renews only what it knows of.
+    pub fn hand_on(&self, addition: &mut Addition) -> Vec<RealPath> {
+        let (Addition { path, guards, .. }, own) = (addition, &self.authority);
+        if !matches!(self.verdict(path), Verdict::Private(_)) {
+            guards.hidden = guards.hidden.union(&own.hidden.clone().around(path));
+            guards.protected = guards.protected.union(&own.protected.clone().around(path));
+        }
+        let read_only =
+            own.grants.within(path).filter(|(at, grant)| *at != path && grant.access == Access::Read);
+        read_only.map(|(at, _)| at.clone()).collect()
+    }
+
+    /// This policy, with a grant that keeps each of `paths` read-only inside a writable one.
+    pub fn with_read_only(&self, paths: &[RealPath]) -> Self {
+        let mut policy = self.clone();
+        for path in paths.iter().filter(|path| self.verdict(path).access() != Some(Access::Write)) {
+            let grant = Grant { access: Access::Read, role: Role::Work, source: Source::parent() };
+            policy.authority.grants.entry(path.clone()).or_insert(grant);
+        }
+        policy
+    }
+
+    /// Whether a change to its parent's hosts means nothing to this sandbox, nor to any below it.
+    pub fn is_closed_to(&self, what: &What) -> bool {
+        let (What::Allow(rule) | What::Lift(rule)) = what else { return self.require_proxy().is_err() };
+        let mut egress = self.authority.egress.clone();
+        egress.apply(HostChange::Lift(rule.clone()));
+        self.require_proxy().is_err() || egress.deny.iter().any(|denied| denied.value == *rule)
+    }
+
     /// Whether the command can reach all that `rule` matches.
     pub fn reaches(&self, rule: &Rule) -> bool {
         match self.authority.network.value {

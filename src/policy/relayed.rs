@@ -20,18 +20,30 @@ pub struct Displaced {
 }
 
 impl Policy {
-    /// Marks the grant of `path` as relayed. `before` is this policy without it.
+    /// Marks the grant of `path` as relayed, and those that came with it. `before` is this policy without them.
     pub fn relay(&mut self, path: &RealPath, before: &Self) {
-        let displaced = Displaced {
-            grant: before.authority.grants.get(path).cloned(),
-            hidden_by: before.authority.hidden.holds(path).map(|(_, source)| source.clone()),
-        };
-        self.options.relayed.entry(path.clone()).or_insert(displaced);
-        self.authority.grants.get_mut(path).into_iter().for_each(|grant| grant.source = Source::relayed());
+        let is_new =
+            |at: &RealPath| at == path || at.is_below(path) && !before.authority.grants.contains_key(at);
+        for (at, grant) in self.authority.grants.iter_mut().filter(|(at, _)| is_new(at)) {
+            let displaced = Displaced {
+                grant: before.authority.grants.get(at).cloned(),
+                hidden_by: before.authority.hidden.holds(at).map(|(_, source)| source.clone()),
+            };
+            self.options.relayed.entry(at.clone()).or_insert(displaced);
+            grant.source = Source::relayed();
+        }
     }
 
-    /// Makes `access` to a relayed `path` the sandbox's own, to be inherited like any other.
-    pub fn adopt(&mut self, path: &RealPath, access: Access) {
+    /// Makes `access` to a relayed `path` the sandbox's own, to be inherited like any other. `before` is this
+    /// policy without the grant that gives it.
+    pub fn adopt(&mut self, path: &RealPath, access: Access, before: &Self) {
+        // Inside a relayed directory, the path has that one's access.
+        let around = before.authority.grants.covering(path);
+        if let Some((_, around)) = around.filter(|(at, _)| before.options.relayed.contains_key(*at)) {
+            self.authority.grants.entry(path.clone()).or_insert(around.clone());
+            self.relay(path, before);
+        }
+        let access = access.max(before.inheritable().verdict(path).access().unwrap_or(access));
         let (Some(displaced), Some(grant)) =
             (self.options.relayed.get_mut(path), self.authority.grants.get_mut(path))
         else {
@@ -58,7 +70,7 @@ impl Policy {
         if let Cow::Owned(bound) = &mut bound {
             let is_held = |rule: &&Sourced<Rule>| {
                 rule.source.is_flag()
-                    && self.authority.egress.allow.iter().any(|held| held.value.permits(&rule.value))
+                    && self.authority.egress.allow.iter().any(|held| held.value.opens(&rule.value))
             };
             // A sub-agent may have any of its parent's private directories, and the mount would come with one.
             for path in self.options.relayed.keys().filter(|path| !is_named(path)) {
@@ -83,6 +95,7 @@ impl Policy {
                 }
             }
             bound.authority.egress.allow.extend(request.egress.allow.iter().filter(is_held).cloned());
+            self.restrict(&mut bound.authority);
         }
         bound
     }
@@ -107,6 +120,22 @@ impl Policy {
                 None => grants.remove(&path),
             };
         }
+        self.restrict(&mut policy.authority);
         Cow::Owned(policy)
+    }
+
+    /// Puts back the restrictions that `part` has lost with what is relayed. A read-only grant inside a
+    /// writable one is such a restriction.
+    fn restrict(&self, part: &mut Authority) {
+        part.hidden = part.hidden.union(&self.authority.hidden);
+        for (path, own) in
+            self.authority.grants.iter().filter(|(at, _)| self.options.relayed.contains_key(*at))
+        {
+            let is_wider =
+                |grant: &Grant| grant.access > own.access && !matches!(grant.role, Role::Private(_));
+            if part.grants.covering(path).is_some_and(|(_, grant)| is_wider(grant)) {
+                part.grants.insert(path.clone(), Grant { source: Source::live_grant(), ..own.clone() });
+            }
+        }
     }
 }

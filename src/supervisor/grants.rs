@@ -1,5 +1,8 @@
 //! The supervisor's half of a live grant: it plans what init then mounts, or the proxy then allows.
 
+#[cfg(test)]
+mod tests;
+
 use std::io;
 use std::os::fd::OwnedFd;
 
@@ -15,7 +18,7 @@ use crate::policy::host_change::HostChange;
 use crate::policy::places::Places;
 use crate::policy::plan::{self, Host};
 use crate::policy::trace::Tracer;
-use crate::policy::{Access, Held, Isolation, Network, Policy, Verdict};
+use crate::policy::{Access, Held, Isolation, Policy, Verdict};
 use crate::protocol::call::Subject;
 use crate::protocol::plan::GrantPlan;
 use crate::protocol::{blob, channel};
@@ -61,9 +64,12 @@ impl<'a> Grants<'a> {
         let [for_plan, for_policy, for_children, description, lent @ ..] = fds else {
             return Err(malformed());
         };
-        let mut change: Change = blob::unpack(description).cannot("read the request")?;
+        // A parent's supervisor adds what it can only read. A client sends the change alone.
+        let alone = |_| blob::unpack(description).map(|change| (change, Vec::new()));
+        let (mut change, mut read_only): (Change, Vec<RealPath>) =
+            blob::unpack(description).or_else(alone).cannot("read the request")?;
         let Some(part) = change.part_of(&self.held.route) else { return Ok(Planned::Passed) };
-        let is_inherited = change.is_inherited;
+        let (is_inherited, is_closed) = (change.is_inherited, policy.is_closed_to(&change.what));
         let (mut held, mut hosts, mut absent, mut alerts) = (self.held.clone(), None, Vec::new(), Vec::new());
         match (&mut change.what, subject) {
             (What::Path(addition), Subject::Path(path, access)) => {
@@ -74,30 +80,34 @@ impl<'a> Grants<'a> {
                     };
                     addition.access = addition.access.min(most);
                 }
+                read_only.retain(|_| addition.access == Access::Write);
                 let plan;
                 (plan, held.policy) = match is_inherited {
-                    true => self.add(addition, lent.first())?,
-                    false => self.add_approved(addition, part, lent.first())?,
+                    true => self.add(addition, &read_only, lent.first())?,
+                    false => self.add_approved(addition, &read_only, part, lent.first())?,
                 };
                 if matches!(part, Part::Recipient | Part::Heir) {
-                    held.policy.adopt(path, addition.access);
+                    held.policy.adopt(path, addition.access, policy);
                 }
+                read_only = held.policy.hand_on(addition);
                 fill(for_plan, &plan).cannot("write the plan")?;
                 absent.extend(plan::absent(&plan.guards, &plan.steps));
                 alerts
                     .extend(addition.guards.alerts.keys().filter(|_| plan.access == Access::Write).cloned());
             }
             (What::Path(_), _) => return Err(malformed()),
-            _ if part == Part::Heir && policy.authority.network.value != Network::Proxy => {
-                return Ok(Planned::Passed);
-            }
+            _ if part == Part::Heir && is_closed => return Ok(Planned::Passed),
+            (What::Lift(rule), _) => hosts = Some(HostChange::Lift(rule.clone())),
             (What::Allow(rule), _) => hosts = policy.to_allow(rule, part)?,
             (What::Deny(rule), _) => {
                 hosts = policy.require_proxy().map(|()| Some(HostChange::Deny(rule.clone())))?
             }
         }
+        if let Some(HostChange::Lift(rule)) = &hosts {
+            change.what = What::Lift(rule.clone());
+        }
         hosts.iter().for_each(|hosts| held.policy.authority.egress.apply(hosts.clone()));
-        let filled = fill(for_policy, &held).and(fill(for_children, &change));
+        let filled = fill(for_policy, &held).and(fill(for_children, &(change, read_only)));
         let blob = filled.and_then(|()| for_policy.try_clone()).cannot("write the plan")?;
         self.planned = Some((held, Granted { held: blob, absent, alerts }));
         Ok(hosts.map_or(Planned::Taken, Planned::Hosts))
@@ -107,6 +117,7 @@ impl<'a> Grants<'a> {
     fn add_approved(
         &self,
         addition: &mut Addition,
+        read_only: &[RealPath],
         part: Part,
         tree: Option<&OwnedFd>,
     ) -> Result<(GrantPlan, Policy)> {
@@ -121,11 +132,6 @@ impl<'a> Grants<'a> {
             policy.verdict(&path).access()
         };
         if held >= Some(access) {
-            if !matches!(policy.verdict(&path), Verdict::Private(_)) {
-                let (guards, own) = (&mut addition.guards, &policy.authority);
-                guards.hidden = guards.hidden.union(&own.hidden.clone().around(&path));
-                guards.protected = guards.protected.union(&own.protected.clone().around(&path));
-            }
             let (read_only_above, steps, guards) = Default::default();
             return Ok((
                 GrantPlan { access, is_in_view: true, read_only_above, steps, guards },
@@ -139,7 +145,7 @@ impl<'a> Grants<'a> {
                 error!("it does not hold that itself")
             });
         }
-        let (plan, mut widened) = self.add(addition, tree)?;
+        let (plan, mut widened) = self.add(addition, read_only, tree)?;
         if let Verdict::Protected(at, source) = widened.verdict(&path)
             && access == Access::Write
         {
@@ -151,7 +157,12 @@ impl<'a> Grants<'a> {
         Ok((plan, widened))
     }
 
-    fn add(&self, addition: &mut Addition, tree: Option<&OwnedFd>) -> Result<(GrantPlan, Policy)> {
+    fn add(
+        &self,
+        addition: &mut Addition,
+        read_only: &[RealPath],
+        tree: Option<&OwnedFd>,
+    ) -> Result<(GrantPlan, Policy)> {
         let path = addition.path.clone();
         // A sub-agent's supervisor has it in its own view, and init checks each path that we name.
         let open = || {
@@ -161,7 +172,8 @@ impl<'a> Grants<'a> {
         // A file has nothing in it to guard, and a pattern finds it by way of its directory.
         let is_file = file_type(&tree).cannot(format_args!("inspect {path}"))?.is_file();
         let tracer = if is_file { Tracer::default() } else { Tracer::of_tree(path, &tree) };
-        let (plan, widened) = plan::live_grant::make(&self.held.policy, self.host, addition, &tracer)?;
+        let policy = self.held.policy.with_read_only(read_only);
+        let (plan, widened) = plan::live_grant::make(&policy, self.host, addition, &tracer)?;
         self.commands.admit_grant(&addition.path, &widened)?;
         if widened.authority.depth == 0 {
             crate::store::note_writable_grants(&widened, &Places::find());

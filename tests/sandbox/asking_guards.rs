@@ -249,3 +249,37 @@ fn a_caller_has_a_limit_on_the_changes_that_are_under_way() {
         team.top.run("sandbox-run grant dev --deny-host 18.test").succeeds();
     });
 }
+
+#[test]
+fn what_a_parent_only_reads_in_a_live_grant_stays_so_when_the_host_replaces_it() {
+    each_caller(|s| {
+        s.write("~/data/rules", "text");
+        s.profile("reader", "extends = ['base']\nhome.read = ['data/rules']");
+        let team = Team::new(s, "-p reader");
+        team.hire("team", "heir", "-p base");
+        team.hire("team", "dev", "-p base --inherit-grants none");
+        team.host("grant team ~/data").succeeds();
+        team.sh("team", &format!("sandbox-run approve {}", team.ask("dev", "--grant ~/data"))).succeeds();
+        s.host("echo new > ~/data/new; mv ~/data/new ~/data/rules");
+        for run in ["team", "heir", "dev"] {
+            assert!(eventually(|| team.sh(run, "touch ~/data/rules").stderr.contains(EROFS)), "{run}");
+            team.sh(run, "touch ~/data/other && cat ~/data/rules").prints("new");
+            team.ask(run, "--grant ~/data/rules");
+        }
+    });
+}
+
+#[test]
+fn a_read_only_grant_inside_an_approved_path_is_read_only_to_later_siblings() {
+    each_caller(|s| {
+        s.write("~/data/part/file", "text");
+        let team = Team::new(s, "");
+        team.hire("team", "dev", "");
+        team.ask("dev", "--grant ~/data");
+        team.approve(&s.path("~/data"));
+        team.host("grant team ~/data/part --ro").succeeds();
+        let script = "cat ~/data/part/file; touch ~/data/part/file";
+        team.sh("dev", script).prints("text");
+        team.sh("team", &format!("sandbox-run -- sh -c '{script}'")).shows("text").fails_with(EROFS);
+    });
+}

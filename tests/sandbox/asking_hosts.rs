@@ -165,3 +165,33 @@ fn asking_for_a_host_that_the_proxy_has_filed_counts_towards_the_limit() {
         team.sh("team", "sandbox-run ask --allow-host b.test:80").is_refused(&["32 requests"]);
     });
 }
+
+#[test]
+fn a_granted_host_stops_at_a_subagent_with_a_list_of_its_own() {
+    each_caller_online(|_, net| {
+        let team = team(net, "--allow-host api.test");
+        team.hire("team", "listed", "-p base --allow-host api.test");
+        team.hire("listed", "heir", "");
+        team.hire("listed", "dev", "");
+        team.host("grant team --allow-host other.test").succeeds();
+        team.ask("heir", "--allow-host other.test");
+        team.host("grant dev --allow-host other.test").succeeds();
+        team.sh("dev", &get("other.test")).prints("200");
+        team.sh("heir", &get("other.test")).prints("403");
+    });
+}
+
+#[test]
+fn a_parents_wildcard_gives_a_child_no_special_address() {
+    each_caller_online(|s, net| {
+        s.profile("local", "[network]\nmode = 'proxy'\nallow = ['127.0.0.1:8080']");
+        let mut team = team(net, "--allow-host *");
+        team.top.run("sandbox-run --allow-host 127.0.0.1:8080 -- true").is_refused(&["127.0.0.1:8080"]);
+        team.hire("team", "sibling", "-p base -p local");
+        team.hire("team", "dev", "");
+        team.host("grant dev --allow-host 127.0.0.1:8080").succeeds();
+        let fetch = format!("no_proxy= NO_PROXY= {}", get("127.0.0.1:8080"));
+        team.sh("dev", &fetch).prints("200");
+        team.sh("sibling", &fetch).prints("403");
+    });
+}

@@ -77,17 +77,22 @@ impl Narrowing<'_> {
         if asked_mode == Network::Host {
             return Ok(bound.allow.iter().map(|held| self.given(held.value.clone())).collect());
         }
+        // A parent's proxy has the last word, and its `*` leads to no special address.
+        let permits = if self.is_ceiling { Rule::permits } else { Rule::opens };
         let mut allow = Vec::new();
         for rule in own {
             let is_denied = bound.deny.iter().any(|held| held.value.covers(&rule.value));
-            if bound.allow.iter().any(|held| held.value.permits(&rule.value)) && !is_denied {
+            if bound.allow.iter().any(|held| permits(&held.value, &rule.value)) && !is_denied {
                 allow.push(rule);
                 continue;
             }
             self.cut(format_args!("the host {}", rule.value), "does not allow it", &rule.source)?;
             let shared =
-                |held: &Sourced<Rule>| held.value.meet(&rule.value).filter(|met| held.value.permits(met));
-            allow.extend(bound.allow.iter().filter_map(shared).map(|met| self.given(met)));
+                |held: &Sourced<Rule>| held.value.meet(&rule.value).filter(|met| permits(&held.value, met));
+            // Each only once, or the list would be squared at every level.
+            for met in bound.allow.iter().filter_map(shared).map(|met| self.given(met)) {
+                allow.extend((!allow.contains(&met)).then_some(met));
+            }
         }
         Ok(allow)
     }

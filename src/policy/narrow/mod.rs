@@ -12,7 +12,7 @@ mod filter;
 mod grants;
 mod limits;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 mod variables;
 
 use std::fmt::Display;

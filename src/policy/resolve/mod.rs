@@ -131,7 +131,7 @@ pub fn resolve_ceiling(mut layers: Vec<Layer>, places: &Places, subject: Subject
 
 /// The request of a sub-agent that names no profile: its parent's policy, less what inheritance and
 /// narrowing will add anyway.
-fn request_from(parent: &Policy) -> Policy {
+pub fn request_from(parent: &Policy) -> Policy {
     let mut policy = parent.inheritable().into_owned();
     policy.options.inherits_hosts = true;
     policy.authority.grants.retain(|_, grant| grant.role != Role::Work);

@@ -30,7 +30,7 @@ pub const TARGETS: [&str; 8] =
     ["a:1", "a:2", "a.a:1", "b.a:2", "a.b.a:1", "1.0.0.1:1", "1.0.1.1:2", "1.1.0.0:1"];
 pub const NAMES: [&str; 3] = ["A", "AB", "B"];
 const PATTERNS: [&str; 5] = ["A", "AB", "B", "A*", "*"];
-const RULES: [&str; 13] = [
+pub const RULES: [&str; 13] = [
     "*",
     "*:1",
     "a",

@@ -1,6 +1,6 @@
 //! Properties of narrowing, for every field of an authority.
 
-mod generate;
+pub mod generate;
 
 use proptest::prelude::*;
 
@@ -201,6 +201,19 @@ fn assert_variables_within(bound: Bound<'_>, asked: &Variables, got: &Variables)
     let is_held = |name: &str| held.variables.inherits(name.as_ref()).is_some();
     assert!(NAMES.into_iter().all(|name| is_held(name) || got.inherits(name.as_ref()).is_none()));
     assert!(expanded.iter().all(|(name, from)| is_held(from) || !set.contains_key(name)));
+}
+
+#[test]
+fn a_list_of_hosts_does_not_grow_from_level_to_level() {
+    let rules =
+        |texts: &[&str]| texts.iter().map(|text| Sourced::by_default(text.parse().unwrap())).collect();
+    let mut policy = crate::policy::Policy::empty(Vec::new(), RealPath::new("/home"));
+    policy.authority.network.value = Network::Proxy;
+    (policy.authority.egress.allow, policy.authority.egress.deny) = (rules(&["*", "a"]), rules(&["a"]));
+    for _ in 0..4 {
+        policy = child_of(&policy, crate::policy::resolve::request_from(&policy)).unwrap();
+        assert_eq!(policy.authority.egress.allow.len(), 2);
+    }
 }
 
 proptest! {
