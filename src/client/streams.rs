@@ -139,7 +139,9 @@ impl Pump {
 
     /// Returns false at the end of the input.
     fn fill(&mut self, most: usize) -> io::Result<bool> {
-        if !self.pending.is_empty() || ready(&self.from, PollFlags::IN, Some(Instant::now())).is_empty() {
+        // A pipe that has ended is ready with nothing in it, and a read needs room.
+        let has_room = most > 0 && self.pending.is_empty();
+        if !has_room || ready(&self.from, PollFlags::IN, Some(Instant::now())).is_empty() {
             return Ok(true);
         }
         // Not zeroed first, because most commands write little and a page costs only when it is touched.
@@ -186,5 +188,19 @@ impl Pump {
             poll::wait(&mut fds, deadline);
         }
         Ok(None)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_is_pending_is_passed_on_when_the_pipe_has_ended_empty() {
+        let ((from, _), (reader, to)) = (io::pipe().unwrap(), io::pipe().unwrap());
+        let mut pump = Pump { from: from.into(), to: to.into(), piece: 512, pending: b"last".to_vec() };
+        assert!(pump.finish(None, None).unwrap().is_none());
+        drop(pump);
+        assert_eq!(io::read_to_string(reader).unwrap(), "last");
     }
 }
