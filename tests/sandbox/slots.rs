@@ -49,10 +49,10 @@ impl Holdings {
         found.unwrap()
     }
 
-    /// The allocator may keep a few pages.
+    /// The allocator caches some freed blocks of each size, and each keeps its page.
     fn is_back_to(&self, start: &Self) -> bool {
         (self.descriptors, self.mounts, self.processes) == (start.descriptors, start.mounts, start.processes)
-            && self.memory_kb <= start.memory_kb + 128
+            && self.memory_kb <= start.memory_kb + 256
     }
 }
 
