@@ -89,7 +89,7 @@ fn this_project_builds_under_dev() {
         }
         let mut copy = Command::new("cp");
         copy.current_dir(env!("CARGO_MANIFEST_DIR"));
-        copy.args(["-r", "Cargo.toml", "Cargo.lock", "src", "profiles", "clients", &s.path(".")]);
+        copy.args(["-r", "Cargo.toml", "Cargo.lock", "build.rs", "src", "profiles", "clients", &s.path(".")]);
         copy.run().succeeds();
         with_rust(s, "mkdir ~/.cargo/registry; cp -r ~/downloads/index ~/downloads/cache ~/.cargo/registry")
             .succeeds();
