@@ -1,4 +1,4 @@
-//! Turns the built-in profiles from TOML into JSON, which a launch reads in a third of the time.
+//! Turns the built-in profiles from TOML into JSON, which a launch reads faster.
 
 use std::error::Error;
 use std::fmt::Write;

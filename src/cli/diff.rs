@@ -34,6 +34,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<u8> {
     let shelf = Shelf::open()?;
+    shelf.warn_if_interrupted();
     let mut run = shelf.read(&args.run)?;
     args.into.map_or(Ok(()), |directory| run.relocate(&directory))?;
     let loaded = run.load(false)?;

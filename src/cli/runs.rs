@@ -78,6 +78,7 @@ fn rows_of(run: KeptRun) -> Vec<Row> {
 
 pub fn run(json: bool) -> Result<u8> {
     let shelf = Shelf::open()?;
+    shelf.warn_if_interrupted();
     let describe = |name: String| {
         shelf.read(&name).map(rows_of).unwrap_or_else(|error| {
             let (id, path) = (show(&name).to_string(), shelf.path.join(&name).to_string());

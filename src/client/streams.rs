@@ -145,7 +145,7 @@ impl Pump {
             return Ok(true);
         }
         // Not zeroed first, because most commands write little and a page costs only when it is touched.
-        self.pending = Vec::with_capacity(most);
+        self.pending.reserve_exact(most);
         let read = rustix::io::read(&self.from, rustix::buffer::spare_capacity(&mut self.pending));
         match read {
             Ok(1..) | Err(Errno::AGAIN | Errno::INTR) => Ok(true),

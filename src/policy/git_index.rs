@@ -40,8 +40,7 @@ impl Entry<'_> {
 /// The file does not say how long an object id is, and a command can write one that looks harmless with the
 /// other length.
 pub fn for_each_in(bytes: &[u8], is_sha256: bool, mut visit: impl FnMut(Entry<'_>)) -> bool {
-    let id_length = if is_sha256 { 32 } else { 20 };
-    parse(bytes, id_length, &mut |_| ()).and_then(|()| parse(bytes, id_length, &mut visit)).is_some()
+    parse(bytes, is_sha256, &mut |_| ()).and_then(|()| parse(bytes, is_sha256, &mut visit)).is_some()
 }
 
 /// As [`for_each_in`], for a file that git wrote: only one length makes that come out even.
@@ -52,10 +51,11 @@ pub fn for_each(bytes: &[u8], mut visit: impl FnMut(Entry<'_>)) -> bool {
 /// Whether an entry [is stray](Entry::is_stray). None: git must be asked.
 pub fn has_stray(bytes: &[u8], is_sha256: bool) -> Option<bool> {
     let mut found = false;
-    for_each_in(bytes, is_sha256, |entry| found |= entry.is_stray()).then_some(found)
+    parse(bytes, is_sha256, &mut |entry| found |= entry.is_stray()).map(|()| found)
 }
 
-fn parse(bytes: &[u8], id_length: usize, visit: &mut dyn FnMut(Entry<'_>)) -> Option<()> {
+fn parse(bytes: &[u8], is_sha256: bool, visit: &mut dyn FnMut(Entry<'_>)) -> Option<()> {
+    let id_length = if is_sha256 { 32 } else { 20 };
     let mut rest = bytes.get(..bytes.len().checked_sub(id_length)?)?.strip_prefix(b"DIRC")?;
     let (version, count) = (u32::from_be_bytes(take(&mut rest)?), u32::from_be_bytes(take(&mut rest)?));
     if !(2..=4).contains(&version) {

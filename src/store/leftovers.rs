@@ -71,14 +71,6 @@ pub fn clean(run: &OwnedFd, deferred: &DeferredFree) -> Vec<PathBuf> {
     work
 }
 
-/// Cleans a run's directory. True if that removed every directory that its command can write in.
-pub fn try_to_clear(run: &OwnedFd) -> bool {
-    clean(run, &DeferredFree::default()).is_empty()
-        && PRIVATE
-            .iter()
-            .all(|part| statat(run, *part, AtFlags::SYMLINK_NOFOLLOW).err() == Some(Errno::NOENT))
-}
-
 /// The scratch patterns that the run itself was started with. If its record cannot be read there are none,
 /// so more is kept.
 fn recorded_scratch(run: &OwnedFd) -> Vec<String> {

@@ -143,7 +143,10 @@ impl Store {
             let resumed = if overlay.is_some() { self.resume(&name) } else { Ok(None) };
             match resumed.transpose().unwrap_or_else(|| self.create(&name)) {
                 Err(Errno::EXIST) => match self.lock_abandoned(&name).cannot(action)? {
-                    Some(abandoned) => self.finish_abandoned(abandoned)?,
+                    Some(abandoned) => {
+                        orphans::wait_for_last_processes();
+                        self.finish_abandoned(abandoned)?
+                    }
                     None => std::thread::sleep(Duration::from_millis(5)),
                 },
                 made => {
@@ -301,7 +304,13 @@ impl Store {
     /// The same, among at most this many of each.
     fn sweep(&self, most: usize) {
         self.sweep_sessions(most);
-        for name in some_of(self.names(), most) {
+        // They are found first and locked again later, so that any number of them cost one wait.
+        let mut names = some_of(self.names(), most);
+        names.retain(|name| !matches!(self.lock_abandoned(name), Ok(None) | Err(Errno::NOTDIR)));
+        if !names.is_empty() {
+            orphans::wait_for_last_processes();
+        }
+        for name in names {
             let finished = match self.lock_abandoned(&name) {
                 Ok(Some(run)) => self.finish_abandoned(run),
                 // What is not a directory is not a run.
@@ -316,10 +325,6 @@ impl Store {
         (self.callbacks.after_kill)(&run);
         // Before its sub-agents' directories go, which list theirs.
         placeholders::release_after_kill(&run);
-        // Its processes end a moment after its supervisor, and may still be writing.
-        if !leftovers::try_to_clear(&run.directory) {
-            std::thread::sleep(Duration::from_millis(20));
-        }
         watched::report_after_kill(&run);
         home_copies::save_after_kill(&run, &self.cache_directories);
         if let Some(kept) = self.finish(run)? {
@@ -380,6 +385,14 @@ impl Run {
 
     fn make_overlay_directories(&self, lower: &Path) -> Result<(), Errno> {
         self.make("work")?;
+        // The overlay marks a directory as emptied with such an attribute.
+        let probe = rustix::fs::fgetxattr(&self.directory, "user.overlay.opaque", &mut [0u8; 0]);
+        if probe == Err(Errno::NOTSUP) {
+            tracing::warn!(
+                "the store's file system has no extended attributes, so under --cow the command cannot remove \
+                 a directory that the host has\n  to allow that, set XDG_STATE_HOME to a directory on disk"
+            );
+        }
         if self.make("upper")? {
             // The root of an overlay has the mode of its upper directory.
             let mode = Mode::from_raw_mode(rustix::fs::stat(lower)?.st_mode);

@@ -14,6 +14,12 @@ use crate::sys::poll;
 /// After this, the run is left for a later sweep.
 const PATIENCE: Duration = Duration::from_secs(2);
 
+/// An init that is killed closes its socket first, and only then does the kernel kill its PID namespace.
+/// Nothing on the host tells of that without a process id, which could have gone stale.
+pub(super) fn wait_for_last_processes() {
+    std::thread::sleep(Duration::from_millis(20));
+}
+
 /// Whether no init listens at `socket`, or the one that does hangs up soon.
 pub(super) fn has_init_gone(socket: &Path) -> bool {
     let connect = || {

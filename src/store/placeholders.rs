@@ -142,8 +142,6 @@ pub(super) fn release_after_kill(run: &Run) {
     if own.is_empty() && theirs.is_empty() {
         return;
     }
-    // Its processes end a moment after its supervisor, and must not outlive the placeholders.
-    std::thread::sleep(Duration::from_millis(20));
     let writable = Record::of(run).and_then(|record| record.writable_working_dir());
     let is_writable = |path: &RealPath| writable.as_ref().is_some_and(|top| path.is_below(top));
     Placeholders::listed(theirs, is_writable).remove(run);

@@ -77,6 +77,13 @@ pub struct Summary {
     pub has_copies: bool,
 }
 
+impl Summary {
+    /// The subcommand that made it.
+    pub fn verb(&self) -> &'static str {
+        if self.undoes.is_some() { "undo" } else { "apply" }
+    }
+}
+
 #[derive(Default, Serialize, Deserialize)]
 pub struct Journal {
     pub steps: Vec<Step>,
@@ -129,6 +136,10 @@ impl Entry {
         Ok(())
     }
 
+    pub fn has_ended(&self) -> bool {
+        matches!(self.state, State::Done | State::Undone)
+    }
+
     pub fn is_undoable(&self) -> bool {
         self.state == State::Done && self.summary.undoes.is_none()
     }
@@ -159,6 +170,15 @@ impl History {
         }
         remove::resume(&tree);
         Ok(Self { tree })
+    }
+
+    /// The record whose process was killed, if there is one. Each `apply` and `undo` first ends any such
+    /// record, so only the newest can be one. This waits for nobody and changes nothing.
+    pub fn interrupted(store: &Tree) -> Option<Summary> {
+        let tree = store.below(DIRECTORY.as_ref()).ok()?;
+        rustix::fs::flock(&tree.root, FlockOperation::NonBlockingLockShared).ok()?;
+        let newest = Entry::open(&tree, ids(&tree).ok()?.last()?).ok()??;
+        (!newest.has_ended()).then_some(newest.summary)
     }
 
     /// Newest first. A directory that never got its summary is removed.
@@ -200,7 +220,7 @@ impl History {
             bytes = bytes.saturating_add(entry.summary.bytes);
             let is_past =
                 nanoseconds(&entry.id) < oldest || index >= MAX_RECORDS || index > 0 && bytes > MAX_BYTES;
-            if is_past && matches!(entry.state, State::Done | State::Undone) {
+            if is_past && entry.has_ended() {
                 self.remove(&entry.id)?;
             }
         }

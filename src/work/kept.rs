@@ -61,6 +61,14 @@ impl Shelf {
         History::lock(&self.tree).cannot(format_args!("lock {}/{}", self.store(), super::history::DIRECTORY))
     }
 
+    /// For a subcommand that only looks, and so leaves the recovery to another.
+    pub fn warn_if_interrupted(&self) {
+        if let Some(summary) = History::interrupted(&self.tree) {
+            let (verb, run) = (summary.verb(), show(&summary.run));
+            tracing::warn!("an {verb} of {run} was interrupted, and may be half done: run that {verb} again");
+        }
+    }
+
     pub fn names(&self) -> Result<Vec<String>> {
         let names = self.tree.names_if_any(DIRECTORY.as_ref()).cannot(format_args!("list {}", self.path))?;
         let names = names.into_iter().filter_map(|name| name.into_string().ok());

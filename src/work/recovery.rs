@@ -109,12 +109,12 @@ pub fn recover(shelf: &Shelf, history: &History) -> Result<Vec<Recovered>> {
     let entries =
         entries.map_err(|error| error.remedy("move that record out of the store to go on without it"))?;
     let mut recovered = Vec::new();
-    for mut entry in entries.into_iter().filter(|entry| !matches!(entry.state, State::Done | State::Undone)) {
+    for mut entry in entries.into_iter().filter(|entry| !entry.has_ended()) {
         rustix::process::umask(Mode::empty());
         let journal = entry.journal().cannot(format_args!("read {}", shelf.store().join(entry.place())))?;
         let project = entry.summary.project.as_ref().map(RealPath::new).filter(|project| project.is_dir());
         let _lock = project.as_ref().map(lock_tree).transpose()?;
-        let what = if entry.summary.undoes.is_some() { "undo" } else { "apply" };
+        let what = entry.summary.verb();
         let was_finished = entry.state == State::Committed;
         if was_finished {
             journal.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));

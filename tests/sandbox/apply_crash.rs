@@ -89,9 +89,13 @@ fn undo_takes_back_an_apply_that_was_killed_and_keeps_what_the_user_wrote_since(
         });
         assert!(was_half_done);
         s.host("echo mine >> 100");
+        for look in ["runs", "diff w"] {
+            s.runner(look).run().succeeds().warns_about("an apply of w was interrupted");
+        }
         s.runner("undo").run().succeeds().warns_about("taken back").warns_about("100 is not taken back");
         assert_eq!(s.host("cat 100 .sandbox-run-*; cat * | grep -c old"), "run\nmine\nold\n200\n");
         assert_eq!(kept_runs(s), ["w"]);
+        s.runner("runs").run().succeeds().never_shows("interrupted");
     });
 }
 

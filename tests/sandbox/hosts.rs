@@ -30,6 +30,17 @@ pub fn on_host(s: &Scratch, setup: &str, script: &str) -> Command {
 }
 
 #[test]
+fn cow_warns_of_a_store_in_which_it_cannot_note_a_removed_directory() {
+    each_caller_on_own_host(|s| {
+        s.write("old/file", "");
+        let script = "XDG_STATE_HOME=/mnt $RUNNER --cow -- rm -r old";
+        let outcome = on_host(s, "mount -t ramfs -o mode=777 none /mnt", script).run();
+        outcome.exits(1).warns_about("no extended attributes");
+        s.sh("--cow", "rm -r old").run().succeeds().never_shows("extended attributes");
+    });
+}
+
+#[test]
 fn name_service_files_that_link_into_run_or_mnt_work_and_show_nothing_else() {
     each_caller_on_own_host(|s| {
         for dir in ["/run/resolve", "/mnt/wsl"] {

@@ -24,24 +24,29 @@ pub struct Index<'a> {
 
 impl Index<'_> {
     pub fn for_each(&self, mut visit: impl FnMut(Entry<'_>)) -> io::Result<()> {
+        let Some((bytes, is_sha256)) = self.read()? else { return Ok(()) };
+        if git_index::for_each_in(&bytes, is_sha256, &mut visit) { Ok(()) } else { self.ask_git(visit) }
+    }
+
+    /// Whether an entry [is stray](Entry::is_stray).
+    pub fn has_stray(&self) -> io::Result<bool> {
+        let Some((bytes, is_sha256)) = self.read()? else { return Ok(false) };
+        let mut found = false;
+        git_index::has_stray(&bytes, is_sha256)
+            .map_or_else(|| self.ask_git(|entry| found |= entry.is_stray()).map(|()| found), Ok)
+    }
+
+    /// The file, if there is one, and whether its repository uses SHA-256.
+    fn read(&self) -> io::Result<Option<(Vec<u8>, bool)>> {
         let path = self.git_dir.join("index");
-        let Some(bytes) = self.host.tree.read(path.relative(), MAX_BYTES)? else { return Ok(()) };
+        let Some(bytes) = self.host.tree.read(path.relative(), MAX_BYTES)? else { return Ok(None) };
         let tracer = Tracer::default();
         let file = git::common_dir_of(&tracer, self.git_dir).join("config");
         let config = git::read(&tracer, &tracer.trace(&file, &*file).real);
         if config.is_none() && file.exists() {
             return Err(io::Error::other(format!("cannot read {file}")));
         }
-        if git_index::for_each_in(&bytes, is_sha256(&config.unwrap_or_default()), &mut visit) {
-            return Ok(());
-        }
-        self.ask_git(visit)
-    }
-
-    /// Whether an entry [is stray](Entry::is_stray).
-    pub fn has_stray(&self) -> io::Result<bool> {
-        let mut found = false;
-        self.for_each(|entry| found |= entry.is_stray()).map(|()| found)
+        Ok(Some((bytes, is_sha256(&config.unwrap_or_default()))))
     }
 
     fn ask_git(&self, mut visit: impl FnMut(Entry<'_>)) -> io::Result<()> {

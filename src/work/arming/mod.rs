@@ -131,11 +131,7 @@ pub fn end_after_kill(run: &Run) {
         note.map(|note| GitGuard::of(run, note)).transpose()
     };
     match guard() {
-        Ok(Some(guard)) => {
-            // Its processes end a moment after its supervisor, and may still be writing.
-            std::thread::sleep(std::time::Duration::from_millis(20));
-            guard.end().iter().for_each(|warning| tracing::warn!("{warning}"))
-        }
+        Ok(Some(guard)) => guard.end().iter().for_each(|warning| tracing::warn!("{warning}")),
         Ok(None) => {}
         Err(cause) => {
             tracing::warn!("cannot check the repositories of the killed run {}: {}", run.name, reason(cause))
