@@ -242,6 +242,14 @@ ways! {
                  { head -c 188 .git/index; printf 'IEOT\0\0\0\4'; head -c 24 /dev/zero; } > new; mv new .git/index",
         named: "0/.git/config",
     }
+    // The same, where the run has also said that the ids are long. The trigger takes that back, as we do.
+    an_index_that_names_another_repository_once_a_setting_is_held_back {
+        flags: "--grant ~/all", prepare: "nested ~/all/one; cd ~/all/one; crowd; mkdir -p big/7/a/b",
+        plant: r"cd ~/all/one; x=big/7/a/b/0a$(printf %097d 0); nested $x; arm $x; rm -f .git/index; add -f $x
+                 { head -c 188 .git/index; printf 'IEOT\0\0\0\4'; head -c 24 /dev/zero; } > new; mv new .git/index
+                 git config core.repositoryformatversion 1; git config extensions.objectformat sha256",
+        trigger: "cd ~/all/one; sed -i /objectformat/d .git/config; git status", named: "0/.git/config",
+    }
     an_index_entry_for_a_hook {
         plant: "hook xgit/hooks/pre-commit; add xgit; rm -r xgit; forge xgit/ .git/",
         trigger: "git checkout .; git reset; git commit --allow-empty -m host", named: ".git/index is now",
@@ -292,11 +300,13 @@ fn the_users_links_stay_although_their_times_change() {
     each_caller(|s| {
         s.repository("~/all/one");
         s.host(
-            "cd ~/all/one; mv .git/hooks own; ln -s ../own .git/hooks; mkdir ~/rr; ln -s ~/rr .git/rr-cache",
+            "cd ~/all/one; mv .git/hooks own; ln -s ../own .git/hooks; mkdir ~/rr; ln -s ~/rr .git/rr-cache
+             mv .git/info/exclude ~/exclude; ln -s ~/exclude .git/info",
         );
+        s.sh("--grant ~/all", "git -C ~/all/one gc -q").run().succeeds().is_quiet();
         let script = "cd ~/all/one; chown -hR $(id -u) .; ln -s me@host.1 '.git/.#COMMIT_EDITMSG'";
         s.sh("--grant ~/all", script).run().succeeds().never_shows("a link");
-        s.host("cd ~/all/one/.git; test -L hooks && test -L rr-cache && test -L '.#COMMIT_EDITMSG'");
+        s.host("cd ~/all/one/.git; test -L hooks && test -L rr-cache && test -L info/exclude && test -L '.#COMMIT_EDITMSG'");
 
         s.sh("--grant ~/all --name w", "ln -sfn ../other ~/all/one/.git/hooks").run().warns_about("hooks");
         assert_eq!(s.host("readlink ~/all/one/.git/hooks"), "../own\n");

@@ -59,7 +59,9 @@ impl<'a> Held<'a> {
     }
 
     pub fn warn(&mut self, warning: String) {
-        self.warnings.push(warning);
+        if !self.warnings.contains(&warning) {
+            self.warnings.push(warning);
+        }
     }
 
     pub fn into_warnings(self, run: &str) -> Vec<String> {

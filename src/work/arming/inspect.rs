@@ -136,7 +136,7 @@ pub fn note_bases(host: &Host, note: &mut Note) {
             && let Ok(files) = sensitive(host, note, &git_dir)
         {
             // A link's own time does not say whose it is, because `chown -R` changes that too.
-            let links = links::find(host, note, &git_dir).unwrap_or_default();
+            let links = links::find(host, note, &git_dir, |_| true).unwrap_or_default();
             let paths = files.into_iter().map(|(path, _)| path).chain(links);
             let read = paths.filter_map(|path| Some((host.read(&path).ok()??, path)));
             note.bases.insert(git_dir, read.map(|(content, path)| (path, content)).collect());
@@ -145,11 +145,25 @@ pub fn note_bases(host: &Host, note: &mut Note) {
 }
 
 pub fn check(host: &Host, store: &RealPath, note: &Note, held: &mut Held) {
+    // The settings say how git reads an index. So without the run's, one may name other repositories.
+    let mut changed = BTreeSet::new();
+    loop {
+        let now = check_once(host, store, note, held);
+        if now.is_subset(&changed) {
+            return;
+        }
+        changed.extend(now);
+    }
+}
+
+/// Returns the files that it has changed, of those that decide how git reads an index.
+fn check_once(host: &Host, store: &RealPath, note: &Note, held: &mut Held) -> BTreeSet<RealPath> {
     let mut search = Search::new(host, note);
     note.tops.iter().chain(&note.git_dirs).for_each(|top| search.walk(top));
     search.complete(store);
     let Found { mut git_dirs, entrances, mut failures } = search.found;
-    let mut check = Check { host, store, note, held, tracer: Tracer::default(), work_trees: PathMap::new() };
+    let (tracer, work_trees, changed) = Default::default();
+    let mut check = Check { host, store, note, held, tracer, work_trees, changed };
     git_dirs.extend(note.git_dirs.iter().cloned());
     for entrance in entrances {
         match check.entrance(&entrance) {
@@ -164,9 +178,15 @@ pub fn check(host: &Host, store: &RealPath, note: &Note, held: &mut Held) {
             failures.extend(checked.err().map(|cause| (git_dir, cause)));
         }
     }
+    let mut changed = check.changed;
     for (path, cause) in failures {
         held.warn(format!("cannot check {path} for commands that git would run: {}", reason(cause)));
     }
+    changed.retain(|path| {
+        let name = path.file_name().unwrap_or_default();
+        name.eq_ignore_ascii_case("config") || name.eq_ignore_ascii_case("commondir")
+    });
+    changed
 }
 
 /// Whether a checkout of `git_dir` at `value` would write only where the run could, and in no git directory.
@@ -184,6 +204,8 @@ struct Check<'a, 'b> {
     tracer: Tracer,
     /// For each git directory, the directories whose `.git` leads to it.
     work_trees: PathMap<Vec<RealPath>>,
+    /// The files that we have replaced, removed or set aside.
+    changed: BTreeSet<RealPath>,
 }
 
 impl<'a> Check<'a, '_> {
@@ -238,24 +260,27 @@ impl<'a> Check<'a, '_> {
             None if self.is_gitlink(git_dir, true) => Origin::Run,
             None => Origin::Unknown,
         };
-        for (path, used) in files {
+        for (path, used) in &files {
             // What cannot be read or stored must not stay in force.
-            if let Err(cause) = self.file(git_dir, origin, &path, used, pending) {
-                if !self.has_changed(&path) && !matches!(origin, Origin::Run) {
+            if let Err(cause) = self.file(git_dir, origin, path, *used, pending) {
+                if !self.has_changed(path) && !matches!(origin, Origin::Run) {
                     continue;
                 }
-                let (why, aside) = (reason(cause), self.host.set_aside(&path)?);
+                let (why, aside) = (reason(cause), self.host.set_aside(path)?);
+                self.changed.insert(path.clone());
                 self.held
                     .warn(format!("{path} is now {aside}, because it could not be checked or stored: {why}"));
             }
         }
-        let links = self.links(git_dir, origin);
+        let links = self.links(git_dir, origin, &files);
         self.index(git_dir, origin).and(links)
     }
 
-    /// Holds back the run's links that git would write through.
-    fn links(&mut self, git_dir: &RealPath, origin: Origin) -> io::Result<()> {
-        for path in links::find(self.host, self.note, git_dir)? {
+    /// Holds back the run's links that git would write through, but for those that are `done`.
+    fn links(&mut self, git_dir: &RealPath, origin: Origin, done: &[(RealPath, Use)]) -> io::Result<()> {
+        let mut links = links::find(self.host, self.note, git_dir, |info| self.has_changed(info))?;
+        links.retain(|link| done.iter().all(|(path, _)| path != link));
+        for path in links {
             let Some(link) = self.host.insist(&path.join(".."), || self.host.read(&path))? else { continue };
             // `core.preferSymlinkRefs` makes such a one, and git reads it as a ref.
             let is_ref = link.bytes.starts_with(b"refs/") && !link.bytes.windows(2).any(|two| two == b"..");
@@ -515,6 +540,7 @@ impl<'a> Check<'a, '_> {
     ) -> io::Result<()> {
         self.held.keep(path, rest, now)?;
         self.host.replace(path, rest)?;
+        self.changed.insert(path.clone());
         match path.join("..") {
             hooks if hooks.ends_with("hooks") => {
                 self.held.name_taken(&hooks, path.file_name().map(|name| name.to_string_lossy().into_owned()))

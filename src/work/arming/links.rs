@@ -7,16 +7,18 @@ use std::io;
 
 use super::files::Host;
 use super::note::Note;
-use super::search::changed;
 use crate::paths::RealPath;
 
 /// The directories of a git directory that hold such files, at any depth.
 const WRITTEN_IN_PLACE: [&str; 5] = ["logs", "rebase-apply", "rebase-merge", "rr-cache", "sequencer"];
 
-/// Those that lie where the run could write.
-pub fn find(host: &Host, note: &Note, git_dir: &RealPath) -> io::Result<Vec<RealPath>> {
-    let has_changed =
-        |path: &RealPath| rustix::fs::lstat(&**path).is_ok_and(|stat| note.is_since_launch(changed(&stat)));
+/// Those that lie where the run could write. It looks in the directory `info` only if `enters_info`.
+pub fn find(
+    host: &Host,
+    note: &Note,
+    git_dir: &RealPath,
+    enters_info: impl Fn(&RealPath) -> bool,
+) -> io::Result<Vec<RealPath>> {
     let (mut links, mut pending) = (Vec::new(), Vec::new());
     for (name, kind) in host.list_once(git_dir)? {
         let is = |known: &str| name.eq_ignore_ascii_case(known);
@@ -24,7 +26,7 @@ pub fn find(host: &Host, note: &Note, git_dir: &RealPath) -> io::Result<Vec<Real
         if kind.is_symlink() && name != ".git" {
             links.push(git_dir.join(name));
         } else if kind.is_dir()
-            && (WRITTEN_IN_PLACE.into_iter().any(is) || is("info") && has_changed(&git_dir.join(&name)))
+            && (WRITTEN_IN_PLACE.into_iter().any(is) || is("info") && enters_info(&git_dir.join(&name)))
         {
             pending.push(git_dir.join(name));
         }
