@@ -9,7 +9,7 @@ use super::progress::{BYTES, INCOMPLETE, count, names, progress, refusals};
 use crate::error::Result;
 use crate::text::{quote, show};
 use crate::work::apply::{Options, Outcome, alert, apply};
-use crate::work::{OnConflict, Shelf};
+use crate::work::{OnConflict, Shelf, then_allow_signals};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -51,11 +51,14 @@ pub fn run(args: Args) -> Result<u8> {
     let options = Options { paths, check, partial, on_conflict, branch, into };
     let shelf = Shelf::open()?;
     let logs = shelf.logs_of(&run);
-    let outcome = apply(&shelf, &run, &options, &progress(BYTES))?;
-    if outcome.was_written {
-        super::audit::record(&run, false, &outcome.applied, logs);
-    }
-    report(&quote(&run), &options, &outcome);
+    let outcome = then_allow_signals(|| {
+        apply(&shelf, &run, &options, &progress(BYTES)).inspect(|outcome| {
+            if outcome.was_written {
+                super::audit::record(&run, false, &outcome.applied, logs);
+            }
+            report(&quote(&run), &options, outcome);
+        })
+    })?;
     if json {
         print_json(&as_json(&run, &outcome))?;
     }

@@ -6,8 +6,8 @@ use super::print_json;
 use super::progress::{BYTES, INCOMPLETE, count, names, progress, refusals};
 use crate::error::Result;
 use crate::text::quote;
-use crate::work::Shelf;
-use crate::work::undo::undo;
+use crate::work::undo::{Outcome, undo};
+use crate::work::{Shelf, then_allow_signals};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -23,18 +23,11 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<u8> {
     let shelf = Shelf::open()?;
-    let outcome = undo(&shelf, args.run.as_deref(), args.into.as_deref(), &progress(BYTES))?;
-    let (id, is_undone) = (quote(&outcome.run), outcome.conflicts.is_empty());
-    outcome.conflicts.iter().for_each(|(path, why)| tracing::error!("refused {path}: {why}"));
-    if is_undone {
-        super::audit::record(&outcome.run, true, &outcome.restored, shelf.logs_of(&outcome.run));
-        tracing::info!(
-            "restored {}; the work of {id} is held back again",
-            count(outcome.restored.len(), "file")
-        );
-    } else {
-        tracing::error!("nothing was undone of the apply of {id}");
-    }
+    let outcome = then_allow_signals(|| {
+        undo(&shelf, args.run.as_deref(), args.into.as_deref(), &progress(BYTES))
+            .inspect(|outcome| report(&shelf, outcome))
+    })?;
+    let is_undone = outcome.conflicts.is_empty();
     if args.json {
         // A public interface. Add fields; never rename one.
         print_json(&serde_json::json!({
@@ -45,4 +38,14 @@ pub fn run(args: Args) -> Result<u8> {
         }))?;
     }
     Ok(if is_undone { 0 } else { INCOMPLETE })
+}
+
+fn report(shelf: &Shelf, outcome: &Outcome) {
+    let id = quote(&outcome.run);
+    outcome.conflicts.iter().for_each(|(path, why)| tracing::error!("refused {path}: {why}"));
+    if !outcome.conflicts.is_empty() {
+        return tracing::error!("nothing was undone of the apply of {id}");
+    }
+    super::audit::record(&outcome.run, true, &outcome.restored, shelf.logs_of(&outcome.run));
+    tracing::info!("restored {}; the work of {id} is held back again", count(outcome.restored.len(), "file"));
 }

@@ -8,6 +8,8 @@ use rustix::event::PollFlags;
 use crate::sys::signal::{self, Queue, Set};
 use crate::sys::{inherited, poll};
 
+const ENDING: [i32; 3] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP];
+
 /// Dropping it leaves the signals blocked. So a command that has made its change goes on to report it.
 pub struct Interruption {
     pending: Queue,
@@ -18,7 +20,7 @@ impl Interruption {
     pub fn defer() -> io::Result<Self> {
         // An ignored signal is queued too while it is blocked, and under `nohup` SIGHUP must stop nothing.
         let (blocked_before, ignored) = (inherited::blocked_signals(), inherited::ignored_signals());
-        let mut ending = vec![libc::SIGINT, libc::SIGTERM, libc::SIGHUP];
+        let mut ending = ENDING.to_vec();
         ending.retain(|&number| !ignored.contains(number) && !blocked_before.contains(number));
         let pending = Queue::new(Set::of(&ending))?;
         ending.extend(blocked_before.iter());
@@ -38,4 +40,16 @@ impl Interruption {
     pub fn allow(self) {
         signal::block_only(self.blocked_before);
     }
+}
+
+/// Runs `change`, which makes a transaction and reports it. A signal that waits afterwards has come too late.
+/// The next one ends this process, which may be about to write to a pipe that nobody reads.
+pub fn then_allow_signals<T>(change: impl FnOnce() -> T) -> T {
+    let blocked_before = inherited::blocked_signals();
+    let outcome = change();
+    if let Ok(pending) = Queue::new(Set::of(&ENDING)) {
+        while pending.discard() {}
+    }
+    signal::block_only(blocked_before);
+    outcome
 }

@@ -41,6 +41,7 @@ pub mod undo;
 mod version;
 
 pub use self::arming::GitGuard;
+pub use self::interruption::then_allow_signals;
 pub use self::kept::{KeptRun, Loaded, Shelf};
 pub use self::layer::{Change, Layer, Repository, Work};
 pub use self::ledger::Base;

@@ -155,3 +155,19 @@ fn ctrl_c_leaves_no_temporary_file_and_no_lock() {
         assert_eq!(s.read("README"), "run\n");
     });
 }
+
+#[test]
+fn a_signal_ends_an_apply_that_is_done_and_whose_output_nobody_reads() {
+    each_caller(|s| {
+        hold_back(s, "for n in $(seq 600); do touch $(printf %0200d $n); done");
+        let script = "mkfifo ~/pipe; echo ready; exec $RUNNER apply w --json 1<> ~/pipe 2> ~/log";
+        let apply = s.bare_sh(script).start();
+        assert!(eventually(|| s.exists("~/log") && s.read("~/log").contains("applied 600 files")));
+        assert!(is_alive(apply.pid()));
+        assert!(eventually(|| {
+            apply.signal(Signal::SIGTERM);
+            !is_alive(apply.pid())
+        }));
+        apply.finish().dies_by(libc::SIGTERM);
+    });
+}
