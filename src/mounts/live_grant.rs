@@ -35,8 +35,7 @@ impl LiveGrants {
 
     pub fn add(&mut self, view: &View, path: &RealPath, tree: &OwnedFd, plan: &GrantPlan) -> Result<()> {
         if plan.is_in_view {
-            let guard = |step: &Step| view.guard(&step.action, &open(&view.root, &step.path)?);
-            return plan.steps.iter().try_for_each(guard).cannot("guard it");
+            return Ok(());
         }
         // The tree gets its guards where the command cannot see it, and only then its place.
         let staging = Staging::new(view, path, tree).cannot("prepare the mount")?;

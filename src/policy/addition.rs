@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::guards::{self, Entry, Guard, Guards};
 use super::ignored::Ignored;
+use super::mask::Mask;
 use super::places::{AGENT_LOGINS, KEY_STORES, Places};
 use super::trace::Tracer;
 use super::{Access, Grant, Policy, Role, Source, Verdict, placeholders};
@@ -55,7 +56,8 @@ impl Addition {
     }
 
     /// Adds what the lists of `policy` find in the directory, which `tracer` must be able to see.
-    pub fn find_guards(&mut self, policy: &Policy, tracer: &Tracer) -> Result<()> {
+    /// The sandbox has `held` so far.
+    pub fn find_guards(&mut self, policy: &Policy, held: &Policy, tracer: &Tracer) -> Result<()> {
         let is_checkout = tracer.file_type(&self.path.join(".git")).is_ok();
         let tops = if is_checkout { std::slice::from_ref(&self.path) } else { &[] };
         let checkouts = super::git::Checkout::all(tracer, tops)?;
@@ -82,8 +84,15 @@ impl Addition {
         // A live grant gets no placeholders, so what is absent there is only reported.
         placeholders::protect_unseen(&mut matches, &mut git, tracer);
         let Guards { hidden, protected, alerts } = guards::combine(matches, &checkouts);
-        self.guards.hidden = self.guards.hidden.union(&hidden.around(&self.path));
-        self.guards.protected = self.guards.protected.union(&protected.around(&self.path));
+        let found =
+            Guards { hidden: hidden.around(&self.path), protected: protected.around(&self.path), alerts };
+        let Guards { hidden, protected, alerts } = sparing(found, held);
+        // What a parent hands down is in its mounts already.
+        if held.authority.depth == 0 {
+            self.guards = sparing(std::mem::take(&mut self.guards), held);
+        }
+        self.guards.hidden = self.guards.hidden.union(&hidden);
+        self.guards.protected = self.guards.protected.union(&protected);
         self.guards.alerts.extend(alerts.into_iter().filter(|(path, _)| path.starts_with(&self.path)));
         Ok(())
     }
@@ -103,5 +112,27 @@ impl Addition {
             Verdict::Hidden(at, source) => Err(error!("the run hides {at} ({source})")),
             _ => Ok(policy),
         }
+    }
+}
+
+/// `guards`, less whatever would take access from a sandbox that has `held`. Its running sub-agents would
+/// keep that access, and so have more than their parent.
+pub fn sparing(Guards { hidden, protected, alerts }: Guards, held: &Policy) -> Guards {
+    let (own, had) = (&held.authority, |path: &RealPath| held.verdict(path).access());
+    let edges: Vec<_> =
+        own.grants.keys().chain(own.hidden.marks().keys()).chain(own.protected.marks().keys()).collect();
+    // What it could read of the hidden paths must not become writable.
+    let mut read_only = Mask::default();
+    for (path, mark) in hidden.without(&edges, |path| had(path) != Some(Access::Read)).marks() {
+        if mark.on {
+            read_only.set(path.clone(), true, mark.source.clone());
+        } else if read_only.holds(path).is_some() {
+            read_only.lift(path.clone(), Source::held_before());
+        }
+    }
+    Guards {
+        hidden: hidden.without(&edges, |path| had(path).is_some()),
+        protected: protected.without(&edges, |path| had(path) == Some(Access::Write)).union(&read_only),
+        alerts,
     }
 }

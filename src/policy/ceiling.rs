@@ -104,8 +104,10 @@ impl Ceiling {
         for (below, grant) in ceiling.authority.grants.within(path).filter(|(below, _)| *below != path) {
             read_only.set(below.clone(), grant.access == Access::Read, Source::ceiling());
         }
-        addition.guards.hidden = ceiling.authority.hidden.around(path);
-        addition.guards.protected = ceiling.authority.protected.around(path).union(&read_only);
+        let guards = &mut addition.guards;
+        guards.hidden = guards.hidden.union(&ceiling.authority.hidden.around(path));
+        guards.protected =
+            guards.protected.union(&ceiling.authority.protected.around(path)).union(&read_only);
         Ok(())
     }
 

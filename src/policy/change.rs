@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::addition::Addition;
 use super::host::Rule;
 use super::host_change::HostChange;
+use super::mask::Mask;
 use super::{Access, Grant, Network, Policy, Role, Source, Sourced, Verdict, name_of};
 use crate::error::{Result, error};
 use crate::paths::{RealPath, Tree};
@@ -80,6 +81,24 @@ impl Policy {
         let read_only =
             own.grants.within(path).filter(|(at, grant)| *at != path && grant.access == Access::Read);
         read_only.map(|(at, _)| at.clone()).collect()
+    }
+
+    /// The parts of `top` where the command has private files, if `top` is one.
+    pub fn private_within(&self, top: &RealPath) -> Mask {
+        let mut private = Mask::default();
+        if let Verdict::Private(_) = self.verdict(top) {
+            private.set(top.clone(), true, Source::parent());
+            self.authority.grants.within(top).for_each(|(at, _)| private.lift(at.clone(), Source::parent()));
+        }
+        private
+    }
+
+    /// The tops of what the command holds of `paths`, without its private directories.
+    pub fn held_within(&self, paths: &Mask) -> Vec<RealPath> {
+        let tops = paths.marks().keys().chain(self.authority.grants.keys());
+        tops.filter(|top| paths.holds(top).is_some() && self.verdict(top).access().is_some())
+            .cloned()
+            .collect()
     }
 
     /// This policy, with a grant that keeps each of `paths` read-only inside a writable one.

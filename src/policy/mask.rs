@@ -1,5 +1,6 @@
 //! The `hide` and `protect` lists, with what `unhide` and `unprotect` lifted from them.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
@@ -39,8 +40,9 @@ impl Mask {
     }
 
     /// Whether an entry takes `path` out of the set, as against none putting it there.
+    /// What [`Self::without`] takes out is no entry's doing.
     pub fn is_lifted(&self, path: &Path) -> bool {
-        self.0.covering(path).is_some_and(|(_, mark)| !mark.on)
+        self.0.covering(path).is_some_and(|(_, mark)| !mark.on && mark.source != Source::held_before())
     }
 
     pub fn marks(&self) -> &PathMap<Mark> {
@@ -51,6 +53,22 @@ impl Mask {
     pub fn around(mut self, path: &Path) -> Self {
         self.0.retain(|marked, _| marked.starts_with(path) || path.starts_with(marked));
         self
+    }
+
+    /// The set less the paths that are `spared`. Whether one is must change only at `edges`.
+    pub fn without(&self, edges: &[&RealPath], spared: impl Fn(&RealPath) -> bool) -> Self {
+        let mut rest = Self::default();
+        // Each comes after those above it.
+        for path in self.0.keys().chain(edges.iter().copied()).collect::<BTreeSet<_>>() {
+            let Some((at, mark)) = self.0.covering(path) else { continue };
+            let (is_spared, is_covered) = (mark.on && spared(path), rest.holds(path).is_some());
+            if is_spared && is_covered {
+                rest.lift(path.clone(), Source::held_before());
+            } else if !is_spared && (at == path || mark.on && !is_covered) {
+                rest.0.insert(path.clone(), mark.clone());
+            }
+        }
+        rest
     }
 
     /// Everything that either set holds. Neither side's lifts touch the other's entries.

@@ -38,6 +38,11 @@ impl Source {
         Self::rule("approved for a sub-agent")
     }
 
+    /// Of an exception that a live grant makes to its guards.
+    pub fn held_before() -> Self {
+        Self::rule("held before a live grant")
+    }
+
     pub fn key_store() -> Self {
         Self::rule("a key store")
     }

@@ -135,7 +135,7 @@ pub struct Guard {
 pub struct GrantPlan {
     /// What the sandbox can do there afterwards.
     pub access: Access,
-    /// The view has the directory already, and `steps` are only its new guards.
+    /// The view has the directory already, so there is nothing to mount.
     pub is_in_view: bool,
     /// A read-only grant that covers the directory.
     pub read_only_above: Option<RealPath>,

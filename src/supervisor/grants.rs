@@ -6,7 +6,7 @@ mod tests;
 use std::io;
 use std::os::fd::OwnedFd;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::error::{Cannot, Result, error};
 use crate::mounts::calls::file_type;
@@ -15,6 +15,7 @@ use crate::policy::addition::Addition;
 use crate::policy::change::{Change, Part, What};
 use crate::policy::credential_commands::CredentialCommands;
 use crate::policy::host_change::HostChange;
+use crate::policy::mask::Mask;
 use crate::policy::places::Places;
 use crate::policy::plan::{self, Host};
 use crate::policy::trace::Tracer;
@@ -32,6 +33,17 @@ pub struct Grants<'a> {
     /// The proxy has yet to confirm [`Planned::Hosts`].
     pub waits_for_proxy: bool,
     planned: Option<(Held, Granted)>,
+    /// What it holds of its parent's private directories, at paths where the parent now has something else.
+    superseded: Vec<RealPath>,
+}
+
+/// What a parent's supervisor adds to a change that it hands on.
+#[derive(Default, Serialize, Deserialize)]
+struct FromParent {
+    /// What it can only read in the directory.
+    read_only: Vec<RealPath>,
+    /// Where the directory covers private files of its own.
+    covered: Mask,
 }
 
 /// What a grant adds.
@@ -52,7 +64,8 @@ pub enum Planned {
 
 impl<'a> Grants<'a> {
     pub fn new(host: &'a Host, held: Held, commands: CredentialCommands) -> Self {
-        Self { host, commands, held, has_grown: false, waits_for_proxy: false, planned: None }
+        let (has_grown, waits_for_proxy, planned, superseded) = Default::default();
+        Self { host, commands, held, has_grown, waits_for_proxy, planned, superseded }
     }
 
     /// Answers `Event::PlanGrant`.
@@ -64,10 +77,12 @@ impl<'a> Grants<'a> {
         let [for_plan, for_policy, for_children, description, lent @ ..] = fds else {
             return Err(malformed());
         };
-        // A parent's supervisor adds what it can only read. A client sends the change alone.
-        let alone = |_| blob::unpack(description).map(|change| (change, Vec::new()));
-        let (mut change, mut read_only): (Change, Vec<RealPath>) =
+        // A client sends the change alone.
+        let alone = |_| blob::unpack(description).map(|change| (change, FromParent::default()));
+        let (mut change, FromParent { mut read_only, covered }): (Change, _) =
             blob::unpack(description).or_else(alone).cannot("read the request")?;
+        self.superseded.extend(policy.held_within(&covered));
+        let mut for_them = FromParent::default();
         let Some(part) = change.part_of(&self.held.route) else { return Ok(Planned::Passed) };
         let (is_inherited, is_closed) = (change.is_inherited, policy.is_closed_to(&change.what));
         let (mut held, mut hosts, mut absent, mut alerts) = (self.held.clone(), None, Vec::new(), Vec::new());
@@ -80,6 +95,12 @@ impl<'a> Grants<'a> {
                     };
                     addition.access = addition.access.min(most);
                 }
+                if let Some(at) =
+                    self.superseded.iter().find(|at| path.starts_with(at) && part != Part::Giver)
+                {
+                    return Err(error!("it was given its parent's private {at}, which is in the way")
+                        .remedy("start that sub-agent again"));
+                }
                 read_only.retain(|_| addition.access == Access::Write);
                 let plan;
                 (plan, held.policy) = match is_inherited {
@@ -89,7 +110,10 @@ impl<'a> Grants<'a> {
                 if matches!(part, Part::Recipient | Part::Heir) {
                     held.policy.adopt(path, addition.access, policy);
                 }
-                read_only = held.policy.hand_on(addition);
+                for_them.read_only = held.policy.hand_on(addition);
+                if !plan.is_in_view {
+                    for_them.covered = policy.private_within(path);
+                }
                 fill(for_plan, &plan).cannot("write the plan")?;
                 absent.extend(plan::absent(&plan.guards, &plan.steps));
                 alerts
@@ -107,7 +131,7 @@ impl<'a> Grants<'a> {
             change.what = What::Lift(rule.clone());
         }
         hosts.iter().for_each(|hosts| held.policy.authority.egress.apply(hosts.clone()));
-        let filled = fill(for_policy, &held).and(fill(for_children, &(change, read_only)));
+        let filled = fill(for_policy, &held).and(fill(for_children, &(change, for_them)));
         let blob = filled.and_then(|()| for_policy.try_clone()).cannot("write the plan")?;
         self.planned = Some((held, Granted { held: blob, absent, alerts }));
         Ok(hosts.map_or(Planned::Taken, Planned::Hosts))
@@ -132,11 +156,7 @@ impl<'a> Grants<'a> {
             policy.verdict(&path).access()
         };
         if held >= Some(access) {
-            let (read_only_above, steps, guards) = Default::default();
-            return Ok((
-                GrantPlan { access, is_in_view: true, read_only_above, steps, guards },
-                policy.clone(),
-            ));
+            return Ok((GrantPlan::in_view(access), policy.clone()));
         }
         if part == Part::Giver {
             return Err(if held.is_some() {
@@ -172,8 +192,8 @@ impl<'a> Grants<'a> {
         // A file has nothing in it to guard, and a pattern finds it by way of its directory.
         let is_file = file_type(&tree).cannot(format_args!("inspect {path}"))?.is_file();
         let tracer = if is_file { Tracer::default() } else { Tracer::of_tree(path, &tree) };
-        let policy = self.held.policy.with_read_only(read_only);
-        let (plan, widened) = plan::live_grant::make(&policy, self.host, addition, &tracer)?;
+        let (plan, widened) =
+            plan::live_grant::make(&self.held.policy, read_only, self.host, addition, &tracer)?;
         self.commands.admit_grant(&addition.path, &widened)?;
         if widened.authority.depth == 0 {
             crate::store::note_writable_grants(&widened, &Places::find());

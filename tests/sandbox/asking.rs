@@ -142,6 +142,27 @@ fn a_subagent_is_approved_from_outside_and_its_siblings_gain_nothing() {
 }
 
 #[test]
+fn a_key_store_that_was_approved_outlasts_a_wider_grant_and_reaches_no_sibling_by_it() {
+    each_caller(|s| {
+        s.write("~/.local/share/keyrings/token", "hunter2");
+        s.write("~/.local/share/plain", "text");
+        let (team, read) = (Team::new(s, ""), "cd ~/.local/share; cat plain keyrings/token");
+        team.hire("team", "asker", "--inherit-grants none --grant . --cwd .");
+        team.hire("team", "sibling", "");
+        let request = team.ask("asker", "--grant-ro ~/.local/share/keyrings");
+        team.host(&format!("approve {request} ~/.local/share/keyrings")).succeeds();
+        team.host("grant team ~/.local/share --ro").succeeds();
+        team.hire("team", "later", "");
+        for holder in ["team", "asker"] {
+            team.sh(holder, read).shows("hunter2");
+        }
+        for other in ["sibling", "later"] {
+            team.sh(other, read).shows("text").never_shows("hunter2");
+        }
+    });
+}
+
+#[test]
 fn an_answer_can_be_a_refusal_or_less_than_was_asked() {
     each_caller(|s| {
         s.write("~/data/file", "text");

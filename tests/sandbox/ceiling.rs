@@ -1,5 +1,6 @@
 //! `/etc/sandbox-run/ceiling.toml` is the most that any run on a host may hold.
 
+use crate::claude_events::Agent;
 use crate::events::{events, named};
 use crate::hosts::{each_caller_on_own_host, on_host};
 use crate::support::*;
@@ -217,6 +218,25 @@ fn no_variable_and_no_profile_of_the_users_lifts_it() {
             run("", variables).is_refused(&["--grant-ro", "ceiling"]);
         }
         run("", "SANDBOX_RUN_DIR=~/fake").is_refused(&[]);
+    });
+}
+
+#[test]
+fn its_guards_on_a_live_grant_add_to_those_of_claude_codes_hook() {
+    each_caller_on_own_host(|s| {
+        s.host("mkdir ../next; cd ../next; echo text | tee open key .env");
+        let settings = serde_json::json!({"permissions": {"deny": ["Read(.env)"]}});
+        s.write(crate::claude_settings::USER, settings.to_string());
+        let (main, agent) = (Agent::main(s), Agent::new(s, "coder"));
+        let call = serde_json::json!({"tool_name": "Bash", "tool_input": {"command": "grep -sl text ../next/open ../next/key ../next/.env"}});
+        s.write("call", agent.event("PreToolUse", call));
+        s.write("added", main.event("DirectoryAdded", serde_json::json!({"directory": s.path("../next")})));
+        let script = r#"export CLAUDE_PID=$$; hook() { $RUNNER hook claude -- --claude-settings; }
+            look() { sh -c "$(hook < call | perl -ne 'print /"command":"(.*?)"/')" || true; }
+            look; hook < added; echo added; look"#;
+        s.needs("perl");
+        let ceiling = format!("{PROJECTS}paths.hide = ['~/projects/*/key']");
+        under(s, &ceiling, script).prints("added\n../next/open").never_shows("restarts");
     });
 }
 

@@ -207,6 +207,18 @@ fn a_narrower_policy_restarts_the_sandbox_and_keeps_its_files() {
 }
 
 #[test]
+fn an_added_directory_whose_guards_take_access_away_restarts_the_sandbox() {
+    each_session(|s| {
+        s.repository("lib");
+        let agent = Agent { flags: "-- --claude-settings", ..Agent::new(s, "coder") };
+        agent.bash("touch lib/.git/hooks/before.sample").succeeds();
+        Agent::main(s).send("DirectoryAdded", json!({"directory": s.path("lib")})).prints("");
+        agent.bash("touch lib/.git/hooks/after.sample").warns_about("restarts");
+        assert!(!s.exists("lib/.git/hooks/after.sample"));
+    });
+}
+
+#[test]
 fn with_cow_the_commands_share_one_overlay_and_read_refuses_a_stale_file() {
     each_session(|s| {
         s.write("changed", "old");

@@ -202,6 +202,46 @@ fn a_grant_comes_under_a_childs_own_lists_too() {
 }
 
 #[test]
+fn a_grant_takes_nothing_from_a_parent_that_its_running_child_would_keep() {
+    each_caller(|s| {
+        s.repository(".");
+        s.repository("lib");
+        s.host("mkdir -p ~/w/written ~/w/read; echo hunter2 > ~/w/old.pem");
+        s.profile("careful", "extends = ['dev']\npaths.hide = ['~/w/**/*.pem']");
+        let mut shell = s.shell("--name top -p careful --grant ~/w/written --grant-ro ~/w/read");
+        s.host("echo new | tee ~/w/written/new.pem ~/w/read/new.pem");
+        shell.enter("--inherit-grants none --grant . --cwd . --grant ~/w/written");
+        grant(s, "lib").succeeds();
+        grant(s, "~/w").succeeds();
+        let held = "touch lib/.git/hooks/x.sample ~/w/written/new.pem";
+        shell.run(held).succeeds();
+        shell.leave();
+        shell.run(held).succeeds();
+        shell.run("cat ~/w/read/new.pem").prints("new");
+        shell.run("touch ~/w/read/new.pem").fails_with(EROFS);
+        shell.run("touch ~/w/new && cat ~/w/old.pem").fails_with(EACCES);
+    });
+}
+
+#[test]
+fn a_grant_says_so_if_a_child_keeps_its_parents_private_directory_at_that_path() {
+    each_caller(|s| {
+        s.write("~/data/file", "host");
+        let mut shell = s.shell("--name top");
+        shell.run("mkdir ~/data; echo private > ~/data/file").succeeds();
+        shell.background("--name other");
+        shell.enter("--name child --grant ~/data");
+        for _ in 0..2 {
+            let outcome = grant(s, "~/data");
+            outcome.exits(125).says("top/other can now").says("top/child: it was given its parent's private");
+        }
+        shell.run("cat ~/data/file").prints("private");
+        shell.leave();
+        shell.run("cat ~/data/file; sandbox-run -- cat ~/data/file").prints("hosthost");
+    });
+}
+
+#[test]
 fn a_grant_keeps_the_runners_own_files_guarded() {
     each_caller(|s| {
         s.profile("mine", "");

@@ -21,6 +21,7 @@ use crate::client::Running;
 use crate::client::enter::Entered;
 use crate::error::{Cannot, Kind, Result, error};
 use crate::paths::{RealPath, Tree};
+use crate::policy::addition;
 use crate::policy::guards::Guards;
 use crate::policy::limits::Timeout;
 use crate::policy::mask::Mask;
@@ -143,7 +144,9 @@ fn widen(places: &Places, name: &str, old: &Settled, new: &Settled) -> bool {
             alerts: alerts.within(path).map(|(path, source)| (path.clone(), source.clone())).collect(),
         };
         // A live grant takes no access away.
+        let left = addition::sparing(guards.clone(), &old.policy);
         old.policy.verdict(path).access() <= Some(grant.access)
+            && (&left.hidden, &left.protected) == (&guards.hidden, &guards.protected)
             && in_child(|| grant::with_guards(name, path.to_path_buf(), grant.access == Access::Read, guards))
     })
 }

@@ -1,6 +1,6 @@
 //! Planning a directory's addition to a running sandbox.
 
-use super::{Host, guarded, is_guard, mounts, within};
+use super::{Host, guarded, mounts, within};
 use crate::error::Result;
 use crate::paths::RealPath;
 use crate::policy::addition::Addition;
@@ -9,30 +9,29 @@ use crate::policy::{Access, Policy, Verdict};
 use crate::protocol::plan::{Action, GrantPlan, Guard};
 
 /// Returns the plan, and the policy that holds once it is carried out. `tracer` sees the directory.
-/// The guards that are found in it are added to `addition`.
+/// The guards that are found in it are added to `addition`. The parent can only read `read_only`.
 pub fn make(
-    policy: &Policy,
+    held: &Policy,
+    read_only: &[RealPath],
     host: &Host,
     addition: &mut Addition,
     tracer: &Tracer,
 ) -> Result<(GrantPlan, Policy)> {
+    let policy = &held.with_read_only(read_only);
     let uncovered = addition.uncovered_in(policy);
     addition.check(&uncovered)?;
-    addition.find_guards(&uncovered, tracer)?;
+    addition.find_guards(&uncovered, held, tracer)?;
     let (top, widened) = (&addition.path, addition.applied_to(&uncovered)?);
     let (before, access) = (policy.verdict(top), widened.verdict(top).access().unwrap_or(Access::Read));
-    let is_in_view = before.access() >= Some(access);
+    if before.access() >= Some(access) {
+        return Ok((GrantPlan::in_view(access), widened));
+    }
 
     let (mut steps, mut absent) = mounts::lay_out(&widened, host, &RealPath::new("/"), tracer)?;
-    // In a directory that the view has already, the guards that were there stay in force.
-    let is_new = |path: &RealPath| {
-        path.is_below(top) && (!is_in_view || policy.verdict(path).access() == before.access())
-    };
-    steps.retain(|step| match step.action {
-        Action::Substitute(_) | Action::Overlay { .. } => false,
-        _ => is_new(&step.path) && (!is_in_view || is_guard(step)),
+    steps.retain(|step| {
+        step.path.is_below(top) && !matches!(step.action, Action::Substitute(_) | Action::Overlay { .. })
     });
-    absent.retain(is_new);
+    absent.retain(|path| path.is_below(top));
     let paths: Vec<_> =
         guarded(&widened, &steps, &absent).map(|(path, action)| (within(top, path), action)).collect();
     let guards = (!paths.is_empty()).then(|| Guard { grant: top.clone(), paths }).into_iter().collect();
@@ -40,5 +39,12 @@ pub fn make(
         Verdict::Granted(at, _) | Verdict::Protected(at, _) => Some(at.clone()),
         _ => None,
     };
-    Ok((GrantPlan { access, is_in_view, read_only_above, steps, guards }, widened))
+    Ok((GrantPlan { access, is_in_view: false, read_only_above, steps, guards }, widened))
+}
+
+impl GrantPlan {
+    /// For a directory that the sandbox has already.
+    pub fn in_view(access: Access) -> Self {
+        Self { access, is_in_view: true, read_only_above: None, steps: Vec::new(), guards: Vec::new() }
+    }
 }

@@ -142,11 +142,11 @@ impl Trial<'_> {
             let mut excess = self.records[child].holdings.beyond(&self.records[parent].holdings);
             let kept = &mut self.records[child].kept;
             // A mount is not taken back. So a child keeps what it had of a private directory that the grant
-            // covers, and one that the grant is not for does not get the guards that come with it.
+            // covers.
             let can_keep = |right: &&Right| {
                 matches!(right, Right::File(..) | Right::Socket(_))
                     && before[child].taken.contains(right)
-                    && (before[parent].own.contains(right) || !takers.contains(&child))
+                    && before[parent].own.contains(right)
             };
             kept.extend(excess.iter().filter(can_keep).cloned());
             excess.retain(|right| !kept.contains(right));
@@ -166,6 +166,9 @@ impl Trial<'_> {
         let is_below_giver = change.giver.as_ref().is_none_or(|giver| route.len() > giver.len());
         let is_on_the_way = change.to.starts_with(&route) && is_below_giver;
         let is_given = |right: &&Right| want.is_some_and(|want| want.includes(right));
+        if let Some(Want::Path(..)) = want {
+            assert_eq!(&before.taken - &now.taken, [].into(), "{index} has lost by a grant");
+        }
         let gained = &now.taken - &before.taken;
         for right in &gained {
             assert!((is_for_it || is_on_the_way) && is_given(&right), "{index} has gained {right:?}");
