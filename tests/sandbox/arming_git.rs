@@ -315,6 +315,19 @@ fn the_users_links_stay_although_their_times_change() {
 }
 
 #[test]
+fn settings_that_are_held_back_in_two_passes_are_all_kept() {
+    each_caller(|s| {
+        // The push URL is harmless only for as long as its remote has a URL.
+        let script = "git init -q new; cd new; git config alias.mine '!true'; git config remote.x.url hg::a
+                      git config remote.x.pushurl https://example.invalid/r; cp .git/config ../wanted";
+        s.sh("--name w", script).run().succeeds().warns_about("alias.mine").warns_about("remote.x.pushurl");
+        assert!(!s.read("new/.git/config").contains("url"));
+        s.runner("apply w new/.git/config").run().succeeds();
+        assert_eq!(s.read("new/.git/config"), s.read("wanted"));
+    });
+}
+
+#[test]
 fn making_a_repository_is_silent() {
     each_caller(|s| {
         s.sh("", "git init -q && git remote add origin https://a.test/b").run().succeeds().is_quiet();

@@ -37,14 +37,19 @@ impl<'a> Held<'a> {
     /// Stores the run's version of `path`, and the one that the host has instead.
     pub fn keep(&self, path: &RealPath, base: Option<&Content>, new: Option<&Content>) -> io::Result<()> {
         make_parents(self.run, &Kind::Held.directory().join("any"))?;
-        for (side, content) in [(Path::new(BASES), base), (Kind::Held.directory(), new)] {
-            let place = side.join(path.relative());
-            self.run.unlink(&place)?;
-            if let Some(content) = content {
-                make_parents(self.run, &place).and_then(|()| content.create(self.run, &place))?;
-            }
-        }
-        Ok(())
+        self.keep_base(path, base).and_then(|()| self.store(Kind::Held.directory(), path, new))
+    }
+
+    /// For a path that is kept already, when the host's version has changed again.
+    pub fn keep_base(&self, path: &RealPath, base: Option<&Content>) -> io::Result<()> {
+        self.store(Path::new(BASES), path, base)
+    }
+
+    fn store(&self, side: &Path, path: &RealPath, content: Option<&Content>) -> io::Result<()> {
+        let place = side.join(path.relative());
+        self.run.unlink(&place)?;
+        let Some(content) = content else { return Ok(()) };
+        make_parents(self.run, &place).and_then(|()| content.create(self.run, &place))
     }
 
     /// Has the warnings say that `apply` takes `path`, which holds `what`.

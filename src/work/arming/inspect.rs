@@ -146,23 +146,26 @@ pub fn note_bases(host: &Host, note: &mut Note) {
 
 pub fn check(host: &Host, store: &RealPath, note: &Note, held: &mut Held) {
     // The settings say how git reads an index. So without the run's, one may name other repositories.
-    let mut changed = BTreeSet::new();
+    let is_settings = |path: &&RealPath| {
+        let name = path.file_name().unwrap_or_default();
+        name.eq_ignore_ascii_case("config") || name.eq_ignore_ascii_case("commondir")
+    };
+    let (mut changed, mut settings) = (BTreeSet::new(), 0);
     loop {
-        let now = check_once(host, store, note, held);
-        if now.is_subset(&changed) {
+        check_once(host, store, note, held, &mut changed);
+        let before = std::mem::replace(&mut settings, changed.iter().filter(is_settings).count());
+        if settings == before {
             return;
         }
-        changed.extend(now);
     }
 }
 
-/// Returns the files that it has changed, of those that decide how git reads an index.
-fn check_once(host: &Host, store: &RealPath, note: &Note, held: &mut Held) -> BTreeSet<RealPath> {
+fn check_once(host: &Host, store: &RealPath, note: &Note, held: &mut Held, changed: &mut BTreeSet<RealPath>) {
     let mut search = Search::new(host, note);
     note.tops.iter().chain(&note.git_dirs).for_each(|top| search.walk(top));
     search.complete(store);
     let Found { mut git_dirs, entrances, mut failures } = search.found;
-    let (tracer, work_trees, changed) = Default::default();
+    let (tracer, work_trees) = Default::default();
     let mut check = Check { host, store, note, held, tracer, work_trees, changed };
     git_dirs.extend(note.git_dirs.iter().cloned());
     for entrance in entrances {
@@ -178,15 +181,9 @@ fn check_once(host: &Host, store: &RealPath, note: &Note, held: &mut Held) -> BT
             failures.extend(checked.err().map(|cause| (git_dir, cause)));
         }
     }
-    let mut changed = check.changed;
     for (path, cause) in failures {
         held.warn(format!("cannot check {path} for commands that git would run: {}", reason(cause)));
     }
-    changed.retain(|path| {
-        let name = path.file_name().unwrap_or_default();
-        name.eq_ignore_ascii_case("config") || name.eq_ignore_ascii_case("commondir")
-    });
-    changed
 }
 
 /// Whether a checkout of `git_dir` at `value` would write only where the run could, and in no git directory.
@@ -204,8 +201,8 @@ struct Check<'a, 'b> {
     tracer: Tracer,
     /// For each git directory, the directories whose `.git` leads to it.
     work_trees: PathMap<Vec<RealPath>>,
-    /// The files that we have replaced, removed or set aside.
-    changed: BTreeSet<RealPath>,
+    /// The files that we have replaced, removed or set aside, in this pass or an earlier one.
+    changed: &'a mut BTreeSet<RealPath>,
 }
 
 impl<'a> Check<'a, '_> {
@@ -538,7 +535,11 @@ impl<'a> Check<'a, '_> {
         rest: Option<&Content>,
         what: Vec<String>,
     ) -> io::Result<()> {
-        self.held.keep(path, rest, now)?;
+        match self.changed.contains(path) {
+            // What an earlier pass has left is not the run's version.
+            true => self.held.keep_base(path, rest)?,
+            false => self.held.keep(path, rest, now)?,
+        }
         self.host.replace(path, rest)?;
         self.changed.insert(path.clone());
         match path.join("..") {
