@@ -15,7 +15,7 @@ use crate::paths::{RealPath, Tree};
 pub struct Addition {
     pub path: RealPath,
     pub access: Access,
-    /// What the sandboxes above have found to guard in it.
+    /// What the sandboxes above have found to guard in it. Each sandbox spares what it could use before.
     pub guards: Guards,
     /// Whoever approved it has named it, so it is shown even if it is a key store.
     pub is_named: bool,
@@ -56,8 +56,7 @@ impl Addition {
     }
 
     /// Adds what the lists of `policy` find in the directory, which `tracer` must be able to see.
-    /// The sandbox has `held` so far.
-    pub fn find_guards(&mut self, policy: &Policy, held: &Policy, tracer: &Tracer) -> Result<()> {
+    pub fn find_guards(&mut self, policy: &Policy, tracer: &Tracer) -> Result<()> {
         let is_checkout = tracer.file_type(&self.path.join(".git")).is_ok();
         let tops = if is_checkout { std::slice::from_ref(&self.path) } else { &[] };
         let checkouts = super::git::Checkout::all(tracer, tops)?;
@@ -84,20 +83,13 @@ impl Addition {
         // A live grant gets no placeholders, so what is absent there is only reported.
         placeholders::protect_unseen(&mut matches, &mut git, tracer);
         let Guards { hidden, protected, alerts } = guards::combine(matches, &checkouts);
-        let found =
-            Guards { hidden: hidden.around(&self.path), protected: protected.around(&self.path), alerts };
-        let Guards { hidden, protected, alerts } = sparing(found, held);
-        // What a parent hands down is in its mounts already.
-        if held.authority.depth == 0 {
-            self.guards = sparing(std::mem::take(&mut self.guards), held);
-        }
-        self.guards.hidden = self.guards.hidden.union(&hidden);
-        self.guards.protected = self.guards.protected.union(&protected);
+        self.guards.hidden = self.guards.hidden.union(&hidden.around(&self.path));
+        self.guards.protected = self.guards.protected.union(&protected.around(&self.path));
         self.guards.alerts.extend(alerts.into_iter().filter(|(path, _)| path.starts_with(&self.path)));
         Ok(())
     }
 
-    /// `policy` with the directory in it. An addition never takes access away.
+    /// `policy` with the directory in it.
     pub fn applied_to(&self, policy: &Policy) -> Result<Policy> {
         let mut policy = policy.clone();
         let access = self.access.max(policy.verdict(&self.path).access().unwrap_or(Access::Read));

@@ -8,15 +8,20 @@ use std::borrow::Cow;
 
 use serde::{Deserialize, Serialize};
 
+use super::guards::Guards;
 use super::host::Rule;
+use super::mask::Mask;
 use super::{Access, Authority, Grant, Policy, Role, Source, Sourced, Verdict};
 use crate::paths::{RealPath, Tree};
 
 /// What held at a path before it was relayed.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Displaced {
     grant: Option<Grant>,
     hidden_by: Option<Source>,
+    /// The guards that later grants would have put there.
+    hidden: Mask,
+    protected: Mask,
 }
 
 impl Policy {
@@ -28,9 +33,21 @@ impl Policy {
             let displaced = Displaced {
                 grant: before.authority.grants.get(at).cloned(),
                 hidden_by: before.authority.hidden.holds(at).map(|(_, source)| source.clone()),
+                ..Displaced::default()
             };
             self.options.relayed.entry(at.clone()).or_insert(displaced);
             grant.source = Source::relayed();
+        }
+    }
+
+    /// Keeps the `guards` of a grant of `top` for the sub-agents that will inherit it without what is relayed.
+    pub fn guard_relayed(&mut self, top: &RealPath, guards: &Guards) {
+        for (path, displaced) in
+            self.options.relayed.iter_mut().filter(|(path, _)| path.starts_with(top) || top.starts_with(path))
+        {
+            let inside = |mask: &Mask| mask.without(&[path], |at| !at.starts_with(path));
+            displaced.hidden = displaced.hidden.union(&inside(&guards.hidden));
+            displaced.protected = displaced.protected.union(&inside(&guards.protected));
         }
     }
 
@@ -51,7 +68,7 @@ impl Policy {
         };
         let own = Grant { access, source: Source::live_grant(), ..grant.clone() };
         if access < grant.access {
-            *displaced = Displaced { grant: Some(own), hidden_by: None };
+            *displaced = Displaced { grant: Some(own), ..Displaced::default() };
         } else {
             *grant = own;
             self.options.relayed.remove(path);
@@ -108,13 +125,14 @@ impl Policy {
             return Cow::Borrowed(self);
         }
         let mut policy = self.clone();
-        let Authority { grants, hidden, egress, .. } = &mut policy.authority;
+        let Authority { grants, hidden, protected, egress, .. } = &mut policy.authority;
         egress.allow.retain(|rule| rule.source != relayed);
         for (path, displaced) in std::mem::take(&mut policy.options.relayed) {
             if keeps(&path) {
                 continue;
             }
             displaced.hidden_by.into_iter().for_each(|source| hidden.set(path.clone(), true, source));
+            (*hidden, *protected) = (hidden.union(&displaced.hidden), protected.union(&displaced.protected));
             match displaced.grant {
                 Some(grant) => grants.insert(path, grant),
                 None => grants.remove(&path),

@@ -95,9 +95,8 @@ impl<'a> Grants<'a> {
                     };
                     addition.access = addition.access.min(most);
                 }
-                if let Some(at) =
-                    self.superseded.iter().find(|at| path.starts_with(at) && part != Part::Giver)
-                {
+                let overlaps = |at: &&RealPath| path.starts_with(at) || at.starts_with(path);
+                if let Some(at) = self.superseded.iter().find(overlaps).filter(|_| part != Part::Giver) {
                     return Err(error!("it was given its parent's private {at}, which is in the way")
                         .remedy("start that sub-agent again"));
                 }

@@ -228,12 +228,14 @@ fn a_grant_says_so_if_a_child_keeps_its_parents_private_directory_at_that_path()
     each_caller(|s| {
         s.write("~/data/file", "host");
         let mut shell = s.shell("--name top");
-        shell.run("mkdir ~/data; echo private > ~/data/file").succeeds();
+        shell.run("mkdir -p ~/data/part; echo private > ~/data/file").succeeds();
         shell.background("--name other");
+        shell.background("--name below --grant ~/data/part");
         shell.enter("--name child --grant ~/data");
         for _ in 0..2 {
             let outcome = grant(s, "~/data");
             outcome.exits(125).says("top/other can now").says("top/child: it was given its parent's private");
+            outcome.says("top/below: it was given its parent's private");
         }
         shell.run("cat ~/data/file").prints("private");
         shell.leave();

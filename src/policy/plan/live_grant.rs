@@ -3,7 +3,7 @@
 use super::{Host, guarded, mounts, within};
 use crate::error::Result;
 use crate::paths::RealPath;
-use crate::policy::addition::Addition;
+use crate::policy::addition::{Addition, sparing};
 use crate::policy::trace::Tracer;
 use crate::policy::{Access, Policy, Verdict};
 use crate::protocol::plan::{Action, GrantPlan, Guard};
@@ -20,8 +20,10 @@ pub fn make(
     let policy = &held.with_read_only(read_only);
     let uncovered = addition.uncovered_in(policy);
     addition.check(&uncovered)?;
-    addition.find_guards(&uncovered, held, tracer)?;
-    let (top, widened) = (&addition.path, addition.applied_to(&uncovered)?);
+    addition.find_guards(&uncovered, tracer)?;
+    let own = Addition { guards: sparing(addition.guards.clone(), held), ..addition.clone() };
+    let (top, mut widened) = (&addition.path, own.applied_to(&uncovered)?);
+    widened.guard_relayed(top, &sparing(addition.guards.clone(), &held.inheritable()));
     let (before, access) = (policy.verdict(top), widened.verdict(top).access().unwrap_or(Access::Read));
     if before.access() >= Some(access) {
         return Ok((GrantPlan::in_view(access), widened));
