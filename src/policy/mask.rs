@@ -45,6 +45,10 @@ impl Mask {
         self.0.covering(path).is_some_and(|(_, mark)| !mark.on && mark.source != Source::held_before())
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.values().all(|mark| !mark.on)
+    }
+
     pub fn marks(&self) -> &PathMap<Mark> {
         &self.0
     }

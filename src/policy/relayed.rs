@@ -67,11 +67,14 @@ impl Policy {
             return;
         };
         let own = Grant { access, source: Source::live_grant(), ..grant.clone() };
-        if access < grant.access {
-            *displaced = Displaced { grant: Some(own), ..Displaced::default() };
-        } else {
+        (displaced.grant, displaced.hidden_by) = (Some(own.clone()), None);
+        displaced.hidden.lift(path.clone(), Source::held_before());
+        if access >= grant.access {
             *grant = own;
-            self.options.relayed.remove(path);
+            // The guards on what lies in it still bind those who inherit it.
+            if displaced.hidden.is_empty() && displaced.protected.is_empty() {
+                self.options.relayed.remove(path);
+            }
         }
     }
 

@@ -155,6 +155,7 @@ fn a_key_store_that_was_approved_outlasts_a_wider_grant_and_reaches_no_sibling_b
             let request = team.ask("asker", "--grant-ro ~/.local/share/keyrings");
             team.host(&format!("approve {request} ~/.local/share/keyrings")).succeeds();
             team.host("grant team ~/.local/share --ro").succeeds();
+            team.host("grant team ~/.local/share/keyrings --ro").is_refused(&["to team: the run hides"]);
             team.hire("team", "later", "");
             team.hire("team", "named", "--grant-ro ~/.local/share/keyrings");
             for holder in ["team", "asker", "named"] {
@@ -181,10 +182,14 @@ fn a_wider_grant_hides_from_siblings_what_a_pattern_finds_in_an_approved_directo
         s.write("~/w/sub/new.pem", "hunter2");
         team.host("grant team ~/w").succeeds();
         team.hire("team", "later", "-p ci");
+        for (name, flags) in [("reader", "--ro"), ("writer", "")] {
+            team.host(&format!("grant team ~/w/sub {flags}")).succeeds();
+            team.hire("team", name, "-p ci");
+        }
         for holder in ["team", "asker"] {
             team.sh(holder, read).shows("hunter2");
         }
-        for other in ["sibling", "later"] {
+        for other in ["sibling", "later", "reader", "writer"] {
             team.sh(other, read).shows("text").never_shows("hunter2");
         }
     });

@@ -1,7 +1,7 @@
 //! Planning a directory's addition to a running sandbox.
 
 use super::{Host, guarded, mounts, within};
-use crate::error::Result;
+use crate::error::{Result, error};
 use crate::paths::RealPath;
 use crate::policy::addition::{Addition, sparing};
 use crate::policy::trace::Tracer;
@@ -23,7 +23,12 @@ pub fn make(
     addition.find_guards(&uncovered, tracer)?;
     let own = Addition { guards: sparing(addition.guards.clone(), held), ..addition.clone() };
     let (top, mut widened) = (&addition.path, own.applied_to(&uncovered)?);
-    widened.guard_relayed(top, &sparing(addition.guards.clone(), &held.inheritable()));
+    // What the sandbox holds only for one sub-agent is no reason to spare it for the others.
+    let for_heirs = sparing(addition.guards.clone(), &held.inheritable());
+    if let Some((at, source)) = for_heirs.hidden.holds(top) {
+        return Err(error!("the run hides {at} ({source})"));
+    }
+    widened.guard_relayed(top, &for_heirs);
     let (before, access) = (policy.verdict(top), widened.verdict(top).access().unwrap_or(Access::Read));
     if before.access() >= Some(access) {
         return Ok((GrantPlan::in_view(access), widened));
