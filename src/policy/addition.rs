@@ -92,7 +92,12 @@ impl Addition {
     /// `policy` with the directory in it.
     pub fn applied_to(&self, policy: &Policy) -> Result<Policy> {
         let mut policy = policy.clone();
-        let access = self.access.max(policy.verdict(&self.path).access().unwrap_or(Access::Read));
+        let had = match policy.verdict(&self.path) {
+            // The grant is writable, and so may be some of what lies below the path.
+            Verdict::Protected(..) => Access::Write,
+            verdict => verdict.access().unwrap_or(Access::Read),
+        };
+        let access = self.access.max(had);
         policy
             .authority
             .grants
