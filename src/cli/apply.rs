@@ -51,13 +51,13 @@ pub fn run(args: Args) -> Result<u8> {
     let options = Options { paths, check, partial, on_conflict, branch, into };
     let shelf = Shelf::open()?;
     let logs = shelf.logs_of(&run);
-    let outcome = then_allow_signals(|| {
-        apply(&shelf, &run, &options, &progress(BYTES)).inspect(|outcome| {
-            if outcome.was_written {
-                super::audit::record(&run, false, &outcome.applied, logs);
-            }
-            report(&quote(&run), &options, outcome);
-        })
+    let outcome = then_allow_signals(|| -> Result<_> {
+        let outcome = apply(&shelf, &run, &options, &progress(BYTES))?;
+        if outcome.was_written {
+            super::audit::record(&run, false, &outcome.applied, logs);
+        }
+        report(&quote(&run), &options, &outcome);
+        Ok(outcome)
     })?;
     if json {
         print_json(&as_json(&run, &outcome))?;

@@ -23,9 +23,10 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<u8> {
     let shelf = Shelf::open()?;
-    let outcome = then_allow_signals(|| {
-        undo(&shelf, args.run.as_deref(), args.into.as_deref(), &progress(BYTES))
-            .inspect(|outcome| report(&shelf, outcome))
+    let outcome = then_allow_signals(|| -> Result<_> {
+        let outcome = undo(&shelf, args.run.as_deref(), args.into.as_deref(), &progress(BYTES))?;
+        report(&shelf, &outcome);
+        Ok(outcome)
     })?;
     let is_undone = outcome.conflicts.is_empty();
     if args.json {
