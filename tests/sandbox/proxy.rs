@@ -134,11 +134,12 @@ fn a_denial_is_a_403_that_says_why_one_line_on_stderr_and_an_event() {
         let lines = |host| outcome.stderr.lines().filter(|line| line.contains(host)).count();
         assert_eq!([lines("other.test:80"), lines("b.api.test:80"), lines("a.api.test")], [1, 1, 0]);
 
-        let events = s.read("~/events");
-        let events: Value = events.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()).collect();
+        // A host that is refused is also a request, which another process logs, earlier or later.
+        let events = crate::events::events(s, "~/events").into_iter();
+        let denials: Value = events.filter(|event| event["event"] == "denied").collect();
         for target in ["other.test:80", "b.api.test:80"] {
-            let event = entry(&events, "target", target);
-            assert_eq!([&event["event"], &event["kind"]], ["denied", "network"]);
+            let event = entry(&denials, "target", target);
+            assert_eq!(event["kind"], "network");
             assert_ne!(event["reason"].as_str().unwrap(), "");
         }
     });
