@@ -124,8 +124,8 @@ fn a_grandchilds_denial_is_logged_under_its_name() {
         let script = "sandbox-run --name a --deny-host other.test -- \
             sandbox-run --name b -- curl -fsS https://other.test";
         net.sh(flags, script).run().fails_with(DENIED);
-        let events = s.read("~/events");
-        let events: Value = events.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()).collect();
-        assert_eq!(entry(&events, "target", "other.test:443")["run"], "top/a/b");
+        let events = crate::events::events(s, "~/events").into_iter();
+        let denials: Value = events.filter(|event| event["event"] == "denied").collect();
+        assert_eq!(entry(&denials, "target", "other.test:443")["run"], "top/a/b");
     });
 }
