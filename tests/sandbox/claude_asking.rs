@@ -84,6 +84,21 @@ fn a_key_store_that_was_named_opens_and_the_others_stay_shut() {
 }
 
 #[test]
+fn a_directory_that_was_approved_gets_the_hooks_guards_once_it_is_added() {
+    each_session(|s| {
+        s.write("~/next/.env", "secret");
+        s.write("~/.claude/settings.json", json!({"permissions": {"deny": ["Read(.env)"]}}).to_string());
+        let agent = Agent { flags: "-- --claude-settings", ..Agent::new(s, "coder") };
+        agent.bash("sandbox-run ask --grant ~/next").exits(2);
+        approve_the_request(s, "");
+        agent.bash("cat ~/next/.env").prints("secret");
+        Agent::main(s).send("DirectoryAdded", json!({"directory": s.path("~/next")})).prints("");
+        agent.bash("touch ~/next/new && cat ~/next/.env").fails_with(EACCES).warns_about("restarts");
+        assert!(s.exists("~/next/new"));
+    });
+}
+
+#[test]
 fn web_fetch_follows_the_sandboxs_live_hosts() {
     each_session(|s| {
         let agent = Agent { flags: "-- --allow-host api.test", ..Agent::new(s, "coder") };

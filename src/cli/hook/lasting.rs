@@ -17,8 +17,8 @@ use super::view::View;
 use super::{claims, private_writes, settings_dirs, staging};
 use crate::cli::options::Options;
 use crate::cli::{FAILURE, grant, start};
-use crate::client::Running;
 use crate::client::enter::Entered;
+use crate::client::{Running, live_policy};
 use crate::error::{Cannot, Kind, Result, error};
 use crate::paths::{RealPath, Tree};
 use crate::policy::addition;
@@ -68,7 +68,7 @@ pub fn enter(places: &Places, claude: &Claude, agent: &Agent, settled: &Settled)
     let in_force = in_force.map(|other| Ok(other?.policy)).collect::<Result<Vec<_>>>()?;
     settings_dirs::make_missing(&claude.path, &settled.policy, &in_force)?;
     let entered = match found {
-        (Some(entered), Some(old)) if widen(places, &name, &old, settled) => entered,
+        (Some(entered), Some(old)) if widen(places, claude, &name, &old, settled) => entered,
         (outdated, _) => {
             state::remove_if_there(&running)?;
             if outdated.is_some() {
@@ -123,7 +123,7 @@ fn close_streams(with_stderr: bool) -> io::Result<()> {
 
 /// If `new` is `old` with more directories, adds them to the running sandbox. Returns whether it now has
 /// `new`.
-fn widen(places: &Places, name: &str, old: &Settled, new: &Settled) -> bool {
+fn widen(places: &Places, claude: &Claude, name: &str, old: &Settled, new: &Settled) -> bool {
     let (had, Authority { hidden, protected, alerts, grants, .. }) =
         (&old.policy.authority, &new.policy.authority);
     let is_new = |path: &RealPath| {
@@ -137,6 +137,8 @@ fn widen(places: &Places, name: &str, old: &Settled, new: &Settled) -> bool {
     if places.inside {
         return has_inherited(places, &new.policy, &paths);
     }
+    // It also has what was approved since it started.
+    let Some(live) = live_policy(&claude.store, false, name) else { return false };
     added.clone().all(|(path, grant)| {
         let guards = Guards {
             hidden: hidden.clone().around(path),
@@ -144,7 +146,7 @@ fn widen(places: &Places, name: &str, old: &Settled, new: &Settled) -> bool {
             alerts: alerts.within(path).map(|(path, source)| (path.clone(), source.clone())).collect(),
         };
         // A live grant takes no access away.
-        let left = addition::sparing(guards.clone(), &old.policy);
+        let left = addition::sparing(guards.clone(), &live);
         old.policy.verdict(path).access() <= Some(grant.access)
             && (&left.hidden, &left.protected) == (&guards.hidden, &guards.protected)
             && in_child(|| grant::with_guards(name, path.to_path_buf(), grant.access == Access::Read, guards))
