@@ -167,6 +167,7 @@ fn fuzz_messages() {
         is_in_view: false,
         read_only_above: None,
         steps: steps(),
+        exceptions: vec![path()],
         guards: guards(),
     };
     let queries = [

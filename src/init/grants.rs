@@ -96,7 +96,8 @@ impl Service<'_> {
             let plan: GrantPlan = blob::unpack(&fds[0]).cannot("read the plan")?;
             check_steps(&plan.steps)?;
             // A parent that gives from its own view gets no tree.
-            fds.get(4).map_or(Ok(()), |tree| sandbox.grants.mounts.add(view, path, tree, &plan))?;
+            let tree = fds.get(4).filter(|_| !plan.is_in_view);
+            tree.map_or(Ok(()), |tree| sandbox.grants.mounts.add(view, path, tree, &plan))?;
             *access = plan.access;
             self.failure = sandbox.guards.add(&plan.guards, view).err().or(self.failure.take());
         }

@@ -18,7 +18,7 @@ use crate::sys::descriptor::path_of;
 pub struct Builder<'a> {
     view: &'a View,
     root: &'a OwnedFd,
-    outside: &'a OwnedFd,
+    pub outside: &'a OwnedFd,
     /// For `Action::BindIdMapped`.
     pub trees: Vec<(RealPath, OwnedFd)>,
     /// For `Action::Tmpfs`.

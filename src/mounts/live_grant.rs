@@ -34,14 +34,16 @@ impl LiveGrants {
     }
 
     pub fn add(&mut self, view: &View, path: &RealPath, tree: &OwnedFd, plan: &GrantPlan) -> Result<()> {
-        if plan.is_in_view {
-            return Ok(());
-        }
         // The tree gets its guards where the command cannot see it, and only then its place.
         let staging = Staging::new(view, path, tree).cannot("prepare the mount")?;
+        let unguarded =
+            clone_tree(tree).and_then(|copy| Staging::new(view, path, &copy)).cannot("copy the mount")?;
         restrict(tree, plan.access).cannot("restrict the mount")?;
         let mut builder = Builder::new(view, &staging.0, &view.root);
-        plan.steps.iter().try_for_each(|step| builder.take(step).map(drop))?;
+        for step in &plan.steps {
+            builder.outside = if plan.exceptions.contains(&step.path) { &unguarded.0 } else { &view.root };
+            builder.take(step)?;
+        }
         builder.finish()?;
         self.give_rule(view, path, plan.read_only_above.as_ref())?;
         let mounted = make_mount_point(view, path, tree).and_then(|target| attach(tree, &target));

@@ -161,8 +161,8 @@ mod tests {
     #[test]
     fn only_normal_paths_are_accepted_from_another_process() {
         for text in ["", "a", "/a/../b", "/a/", "//a", "/a/./b", "/a\0"] {
-            assert!(RealPath::try_from(text.as_bytes()).is_err(), "{text:?}");
+            assert!(RealPath::from_normal(text.as_bytes()).is_none(), "{text:?}");
         }
-        assert!(RealPath::try_from("/a/b".as_bytes()).is_ok());
+        assert!(RealPath::from_normal(b"/a/b").is_some());
     }
 }

@@ -27,6 +27,11 @@ impl RealPath {
         Self(PathBuf::new()).join(path)
     }
 
+    /// None unless `text` is normalised already, and the kernel would take it.
+    pub fn from_normal(text: &[u8]) -> Option<Self> {
+        Some(Self::new(OsStr::from_bytes(text))).filter(|path| bytes(path) == text && is_usable(text))
+    }
+
     /// Appends `path`, even if it is absolute.
     pub fn join(&self, path: impl AsRef<Path>) -> Self {
         // With room for all of it, so that it is never moved.
@@ -89,15 +94,6 @@ fn is_usable(path: &[u8]) -> bool {
     path.len() < libc::PATH_MAX as usize && !path.contains(&0)
 }
 
-impl TryFrom<&[u8]> for RealPath {
-    type Error = &'static str;
-
-    fn try_from(text: &[u8]) -> Result<Self, Self::Error> {
-        let path = Self::new(OsStr::from_bytes(text));
-        if bytes(&path) == text && is_usable(text) { Ok(path) } else { Err(ABNORMAL) }
-    }
-}
-
 /// As an `OsString` is.
 impl Serialize for RealPath {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
@@ -116,7 +112,7 @@ impl<'de> Deserialize<'de> for RealPath {
             Unix(&'a [u8]),
         }
         let Text::Unix(text) = Text::deserialize(deserializer)?;
-        Self::try_from(text).map_err(serde::de::Error::custom)
+        Self::from_normal(text).ok_or_else(|| serde::de::Error::custom(ABNORMAL))
     }
 }
 

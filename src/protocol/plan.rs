@@ -140,5 +140,7 @@ pub struct GrantPlan {
     /// A read-only grant that covers the directory.
     pub read_only_above: Option<RealPath>,
     pub steps: Vec<Step>,
+    /// What a guard leaves out. A bind takes these from the directory, and anything else from the view.
+    pub exceptions: Vec<RealPath>,
     pub guards: Vec<Guard>,
 }

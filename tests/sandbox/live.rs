@@ -224,6 +224,42 @@ fn a_grant_takes_nothing_from_a_parent_that_its_running_child_would_keep() {
 }
 
 #[test]
+fn a_grant_has_the_exceptions_to_its_guards() {
+    each_caller(|s| {
+        s.host(
+            "mkdir -p ~/data/conf/local ~/data/keys/public; cd ~/data/keys; echo text | tee own public/key",
+        );
+        let lists = "protect = ['~/data/conf']\nunprotect = ['~/data/conf/local']\n\
+            hide = ['~/data/keys']\nunhide = ['~/data/keys/public']";
+        s.profile("careful", &format!("extends = ['dev']\n[paths]\n{lists}"));
+        for (flag, is_writable) in [("--ro", false), ("", true)] {
+            let mut shell = s.shell("--name top -p careful");
+            // The private home has directories of the same names.
+            shell.run("mkdir -p ~/data/conf/local ~/data/keys/public").succeeds();
+            shell.enter("--name child -p ci");
+            grant(s, &format!("~/data {flag}")).succeeds();
+            let check = |shell: &mut Shell, name: &str| {
+                shell.run("cat ~/data/keys/public/key").prints("text");
+                shell.run("cat ~/data/keys/own").fails_with(ENOENT);
+                shell.run("touch ~/data/conf/new").fails_with(EROFS);
+                for place in ["conf/local", "keys/public"] {
+                    let outcome = shell.run(&format!("touch ~/data/{place}/{name}"));
+                    let _ = if is_writable { outcome.succeeds() } else { outcome.fails_with(EROFS) };
+                    assert_eq!(s.exists(&format!("~/data/{place}/{name}")), is_writable);
+                }
+            };
+            check(&mut shell, "running");
+            shell.leave();
+            check(&mut shell, "top");
+            shell.enter("--name later");
+            check(&mut shell, "later");
+            shell.leave();
+            shell.top.finish().succeeds();
+        }
+    });
+}
+
+#[test]
 fn a_grant_says_so_if_a_child_keeps_its_parents_private_directory_at_that_path() {
     each_caller(|s| {
         s.write("~/data/file", "host");

@@ -60,7 +60,7 @@ fn files(agent: &Agent, id: &str) -> Result<Vec<RealPath>> {
         .results
         .iter()
         .flat_map(|results| ["txt", "json"].map(|kind| results.join(format!("{id}.{kind}"))));
-    Ok(results.map(RealPath::new).chain(RealPath::try_from(&stream[..])).collect())
+    Ok(results.map(RealPath::new).chain(RealPath::from_normal(&stream)).collect())
 }
 
 /// `path` has no links left in it.

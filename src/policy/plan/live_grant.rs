@@ -6,7 +6,7 @@ use crate::paths::RealPath;
 use crate::policy::addition::{Addition, sparing};
 use crate::policy::trace::Tracer;
 use crate::policy::{Access, Policy, Verdict};
-use crate::protocol::plan::{Action, GrantPlan, Guard};
+use crate::protocol::plan::{Action, GrantPlan, Guard, Step};
 
 /// Returns the plan, and the policy that holds once it is carried out. `tracer` sees the directory.
 /// The guards that are found in it are added to `addition`. The parent can only read `read_only`.
@@ -39,6 +39,8 @@ pub fn make(
         step.path.is_below(top) && !matches!(step.action, Action::Substitute(_) | Action::Overlay { .. })
     });
     absent.retain(|path| path.is_below(top));
+    let is_new = |step: &&Step| matches!(step.action, Action::Bind { access, .. } if policy.verdict(&step.path).access() < Some(access));
+    let exceptions = steps.iter().filter(is_new).map(|step| step.path.clone()).collect();
     let paths: Vec<_> =
         guarded(&widened, &steps, &absent).map(|(path, action)| (within(top, path), action)).collect();
     let guards = (!paths.is_empty()).then(|| Guard { grant: top.clone(), paths }).into_iter().collect();
@@ -46,12 +48,13 @@ pub fn make(
         Verdict::Granted(at, _) | Verdict::Protected(at, _) => Some(at.clone()),
         _ => None,
     };
-    Ok((GrantPlan { access, is_in_view: false, read_only_above, steps, guards }, widened))
+    Ok((GrantPlan { access, is_in_view: false, read_only_above, steps, exceptions, guards }, widened))
 }
 
 impl GrantPlan {
     /// For a directory that the sandbox has already.
     pub fn in_view(access: Access) -> Self {
-        Self { access, is_in_view: true, read_only_above: None, steps: Vec::new(), guards: Vec::new() }
+        let (read_only_above, steps, exceptions, guards) = Default::default();
+        Self { access, is_in_view: true, read_only_above, steps, exceptions, guards }
     }
 }
