@@ -7,7 +7,7 @@ use super::ignored::Ignored;
 use super::mask::Mask;
 use super::places::{AGENT_LOGINS, KEY_STORES, Places};
 use super::trace::Tracer;
-use super::{Access, Grant, Policy, Role, Source, Verdict, placeholders};
+use super::{Access, Authority, Grant, Policy, Role, Source, Verdict, placeholders};
 use crate::error::{Result, error};
 use crate::paths::{RealPath, Tree};
 
@@ -65,8 +65,9 @@ impl Addition {
         let stores =
             KEY_STORES.iter().map(|store| Entry::exact(Guard::Hide, home.join(store), 0, "a key store"));
         // As at a launch, an agent's login shows to a grant of its directory, and not to a wider one.
+        let heirs = policy.inheritable();
         let is_unheld = |login: &RealPath| {
-            policy.verdict(login).access().is_none() && !policy.authority.home_copies.contains_key(login)
+            heirs.verdict(login).access().is_none() && !policy.authority.home_copies.contains_key(login)
         };
         let moved = Places::find().moved_logins().into_iter().map(|(login, _)| login);
         let logins = AGENT_LOGINS.iter().map(|login| home.join(login)).chain(moved);
@@ -92,22 +93,29 @@ impl Addition {
     /// `policy` with the directory in it.
     pub fn applied_to(&self, policy: &Policy) -> Result<Policy> {
         let mut policy = policy.clone();
-        let had = match policy.verdict(&self.path) {
-            // The grant is writable, and so may be some of what lies below the path.
-            Verdict::Protected(..) => Access::Write,
-            verdict => verdict.access().unwrap_or(Access::Read),
-        };
-        let access = self.access.max(had);
         policy
             .authority
             .grants
-            .insert(self.path.clone(), Grant { access, role: Role::Work, source: Source::live_grant() });
+            .insert(self.path.clone(), policy.authority.live_grant(&self.path, self.access));
         policy.authority.hidden = policy.authority.hidden.union(&self.guards.hidden);
         policy.authority.protected = policy.authority.protected.union(&self.guards.protected);
         policy.authority.alerts.extend(self.guards.alerts.clone());
         match policy.verdict(&self.path) {
             Verdict::Hidden(at, source) => Err(error!("the run hides {at} ({source})")),
             _ => Ok(policy),
+        }
+    }
+}
+
+impl Authority {
+    /// The entry for `path` once it is granted with `access`. It is never less than the one that covers it now.
+    pub(super) fn live_grant(&self, path: &RealPath, access: Access) -> Grant {
+        let source = Source::live_grant();
+        let had = self.verdict(path).access().and(self.grants.covering(path));
+        match had.map(|(_, had)| had).filter(|had| had.access > access) {
+            // It keeps its role: as work, the write access to a home entry would reach every sub-agent.
+            Some(had) => Grant { source, ..had.clone() },
+            None => Grant { access, role: Role::Work, source },
         }
     }
 }

@@ -60,16 +60,15 @@ impl Policy {
             self.authority.grants.entry(path.clone()).or_insert(around.clone());
             self.relay(path, before);
         }
-        let access = access.max(before.inheritable().verdict(path).access().unwrap_or(access));
         let (Some(displaced), Some(grant)) =
             (self.options.relayed.get_mut(path), self.authority.grants.get_mut(path))
         else {
             return;
         };
-        let own = Grant { access, source: Source::live_grant(), ..grant.clone() };
+        let own = before.inheritable().authority.live_grant(path, access);
         (displaced.grant, displaced.hidden_by) = (Some(own.clone()), None);
         displaced.hidden.lift(path.clone(), Source::held_before());
-        if access >= grant.access {
+        if own.access >= grant.access {
             *grant = own;
             // The guards on what lies in it still bind those who inherit it.
             if displaced.hidden.is_empty() && displaced.protected.is_empty() {

@@ -142,60 +142,6 @@ fn a_subagent_is_approved_from_outside_and_its_siblings_gain_nothing() {
 }
 
 #[test]
-fn a_key_store_that_was_approved_outlasts_a_wider_grant_and_reaches_no_sibling_by_it() {
-    each_caller(|s| {
-        for is_there_at_launch in [true, false] {
-            s.host("rm -rf ~/.local; mkdir -p ~/.local/share; echo text > ~/.local/share/plain");
-            let make = || s.write("~/.local/share/keyrings/token", "hunter2");
-            is_there_at_launch.then(make);
-            let (team, read) = (Team::new(s, ""), "cd ~/.local/share; cat plain keyrings/token");
-            make();
-            team.hire("team", "asker", "");
-            team.hire("team", "sibling", "");
-            let request = team.ask("asker", "--grant-ro ~/.local/share/keyrings");
-            team.host(&format!("approve {request} ~/.local/share/keyrings")).succeeds();
-            team.host("grant team ~/.local/share --ro").succeeds();
-            team.host("grant team ~/.local/share/keyrings --ro").is_refused(&["to team: the run hides"]);
-            team.hire("team", "later", "");
-            team.hire("team", "named", "--grant-ro ~/.local/share/keyrings");
-            for holder in ["team", "asker", "named"] {
-                team.sh(holder, read).shows("hunter2");
-            }
-            for other in ["sibling", "later"] {
-                team.sh(other, read).shows("text").never_shows("hunter2");
-            }
-            team.top.top.finish().succeeds();
-        }
-    });
-}
-
-#[test]
-fn a_wider_grant_hides_from_siblings_what_a_pattern_finds_in_an_approved_directory() {
-    each_caller(|s| {
-        s.write("~/w/sub/plain", "text");
-        s.profile("careful", "extends = ['dev']\npaths.hide = ['~/w/**/*.pem']");
-        let (team, read) = (Team::new(s, "-p careful"), "cd ~/w/sub; cat plain new.pem");
-        team.hire("team", "asker", "");
-        team.hire("team", "sibling", "-p ci");
-        team.ask("asker", "--grant ~/w/sub");
-        team.approve(&s.path("~/w/sub"));
-        s.write("~/w/sub/new.pem", "hunter2");
-        team.host("grant team ~/w").succeeds();
-        team.hire("team", "later", "-p ci");
-        for (name, flags) in [("reader", "--ro"), ("writer", "")] {
-            team.host(&format!("grant team ~/w/sub {flags}")).succeeds();
-            team.hire("team", name, "-p ci");
-        }
-        for holder in ["team", "asker"] {
-            team.sh(holder, read).shows("hunter2");
-        }
-        for other in ["sibling", "later", "reader", "writer"] {
-            team.sh(other, read).shows("text").never_shows("hunter2");
-        }
-    });
-}
-
-#[test]
 fn an_answer_can_be_a_refusal_or_less_than_was_asked() {
     each_caller(|s| {
         s.write("~/data/file", "text");

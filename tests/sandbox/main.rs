@@ -59,6 +59,7 @@ mod layers;
 mod limits;
 mod litter;
 mod live;
+mod live_inheritance;
 mod manual;
 mod moved;
 mod namespaces;

@@ -3,7 +3,9 @@
 use super::Bound;
 use crate::error::{Result, error};
 use crate::policy::limits::Limits;
-use crate::policy::{Authority, Grant, Inherit, Isolation, Network, Policy, Role, Source, Sourced, name_of};
+use crate::policy::{
+    Access, Authority, Grant, Inherit, Isolation, Network, Policy, Role, Source, Sourced, name_of,
+};
 
 /// The policy of a sub-agent that asks `parent` for `request`.
 pub fn child_of(parent: &Policy, mut request: Policy) -> Result<Policy> {
@@ -83,6 +85,13 @@ fn inherit_grants(parent: &Authority, child: &mut Authority, how: Inherit) {
                 path.clone(),
                 Grant { access: grant.access.min(most), role: Role::Work, source: Source::parent() },
             );
+        }
+    }
+    // These were granted read-only where the parent could write already.
+    let is_shared = |grant: &Grant| grant.role != Role::Work && grant.source == Source::live_grant();
+    for (path, _) in parent.grants.iter().filter(|(_, grant)| is_shared(grant)) {
+        if child.grants.get(path).is_none_or(|own| !own.source.is_flag()) {
+            child.grants.insert(path.clone(), child.live_grant(path, Access::Read));
         }
     }
 }

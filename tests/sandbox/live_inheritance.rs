@@ -1,0 +1,122 @@
+//! What sub-agents inherit of a live grant that overlaps an approval or a home entry.
+
+use crate::asking::Team;
+use crate::support::*;
+
+#[test]
+fn a_key_store_that_was_approved_outlasts_a_wider_grant_and_reaches_no_sibling_by_it() {
+    each_caller(|s| {
+        for is_there_at_launch in [true, false] {
+            s.host("rm -rf ~/.local; mkdir -p ~/.local/share; echo text > ~/.local/share/plain");
+            let make = || s.write("~/.local/share/keyrings/token", "hunter2");
+            is_there_at_launch.then(make);
+            let (team, read) = (Team::new(s, ""), "cd ~/.local/share; cat plain keyrings/token");
+            make();
+            team.hire("team", "asker", "");
+            team.hire("team", "sibling", "");
+            let request = team.ask("asker", "--grant-ro ~/.local/share/keyrings");
+            team.host(&format!("approve {request} ~/.local/share/keyrings")).succeeds();
+            team.host("grant team ~/.local/share --ro").succeeds();
+            team.host("grant team ~/.local/share/keyrings --ro").is_refused(&["to team: the run hides"]);
+            team.hire("team", "later", "");
+            team.hire("team", "named", "--grant-ro ~/.local/share/keyrings");
+            for holder in ["team", "asker", "named"] {
+                team.sh(holder, read).shows("hunter2");
+            }
+            for other in ["sibling", "later"] {
+                team.sh(other, read).shows("text").never_shows("hunter2");
+            }
+            team.top.top.finish().succeeds();
+        }
+    });
+}
+
+#[test]
+fn a_wider_grant_shows_no_sibling_the_login_that_was_approved_for_another() {
+    each_caller(|s| {
+        s.write("~/.local/share/plain", "text");
+        s.write("~/.local/share/opencode/auth.json", "hunter2");
+        let (team, read) = (Team::new(s, ""), "cd ~/.local/share; cat plain opencode/auth.json");
+        team.hire("team", "asker", "");
+        team.hire("team", "sibling", "");
+        let request = team.ask("asker", "--grant-ro ~/.local/share/opencode");
+        team.host(&format!("approve {request} ~/.local/share/opencode")).succeeds();
+        team.host("grant team ~/.local/share --ro").succeeds();
+        team.hire("team", "later", "-p ci");
+        for holder in ["team", "asker"] {
+            team.sh(holder, read).shows("hunter2");
+        }
+        for other in ["sibling", "later"] {
+            team.sh(other, read).shows("text").never_shows("hunter2");
+        }
+    });
+}
+
+#[test]
+fn a_read_only_grant_in_a_writable_home_entry_neither_gives_nor_takes_write_access() {
+    each_caller(|s| {
+        s.write("~/.tool/docs/file", "text");
+        s.profile("tool", "extends = ['dev']\nhome.write = ['.tool']");
+        for granted in ["~/.tool/docs", "~/.tool"] {
+            let team = Team::new(s, "-p tool");
+            team.hire("team", "running", "-p ci");
+            team.host(&format!("grant team {granted} --ro")).succeeds();
+            team.hire("team", "later", "-p ci");
+            team.hire("team", "copy", "");
+            team.hire("team", "same", "-p tool");
+            team.hire("same", "below", "-p ci");
+            let script = "cd ~/.tool/docs; cat file; touch new";
+            for writer in ["team", "copy", "same"] {
+                team.sh(writer, script).prints("text");
+            }
+            for reader in ["running", "later", "below"] {
+                team.sh(reader, script).fails_with(EROFS).shows("text");
+            }
+            team.top.top.finish().succeeds();
+        }
+    });
+}
+
+#[test]
+fn a_read_only_grant_of_a_protected_path_in_an_approved_one_takes_nothing_from_later_subagents() {
+    each_caller(|s| {
+        s.write("~/w/sub/conf/local/file", "");
+        let lists = "paths.protect = ['~/w/sub/conf']\npaths.unprotect = ['~/w/sub/conf/local']";
+        s.profile("careful", &format!("extends = ['dev']\n{lists}"));
+        let team = Team::new(s, "-p careful");
+        team.hire("team", "asker", "");
+        team.ask("asker", "--grant ~/w/sub");
+        team.approve(&s.path("~/w/sub"));
+        team.host("grant team ~/w").succeeds();
+        team.host("grant team ~/w/sub/conf --ro").succeeds();
+        team.hire("team", "later", "");
+        team.sh("later", "touch ~/w/sub/conf/local/new").succeeds();
+        team.sh("later", "touch ~/w/sub/conf/new").fails_with(EROFS);
+    });
+}
+
+#[test]
+fn a_wider_grant_hides_from_siblings_what_a_pattern_finds_in_an_approved_directory() {
+    each_caller(|s| {
+        s.write("~/w/sub/plain", "text");
+        s.profile("careful", "extends = ['dev']\npaths.hide = ['~/w/**/*.pem']");
+        let (team, read) = (Team::new(s, "-p careful"), "cd ~/w/sub; cat plain new.pem");
+        team.hire("team", "asker", "");
+        team.hire("team", "sibling", "-p ci");
+        team.ask("asker", "--grant ~/w/sub");
+        team.approve(&s.path("~/w/sub"));
+        s.write("~/w/sub/new.pem", "hunter2");
+        team.host("grant team ~/w").succeeds();
+        team.hire("team", "later", "-p ci");
+        for (name, flags) in [("reader", "--ro"), ("writer", "")] {
+            team.host(&format!("grant team ~/w/sub {flags}")).succeeds();
+            team.hire("team", name, "-p ci");
+        }
+        for holder in ["team", "asker"] {
+            team.sh(holder, read).shows("hunter2");
+        }
+        for other in ["sibling", "later", "reader", "writer"] {
+            team.sh(other, read).shows("text").never_shows("hunter2");
+        }
+    });
+}
