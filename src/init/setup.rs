@@ -98,7 +98,6 @@ pub fn launch(
                 ruleset.allow(mount.as_fd(), rights)?;
             }
         }
-        builder.finish()?;
         view.enter().cannot("switch to the sandbox's root")?;
         guards.add(&plan.guards, view)?;
         above.iter().try_for_each(|above| guards.inherit(&above.guards, view))?;

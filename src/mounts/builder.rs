@@ -1,7 +1,7 @@
 //! Carrying out a plan's steps.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 
 use rustix::fs::{FileType, fstat};
 use rustix::mount::{MoveMountFlags, move_mount};
@@ -23,13 +23,11 @@ pub struct Builder<'a> {
     pub trees: Vec<(RealPath, OwnedFd)>,
     /// For `Action::Tmpfs`.
     pub tmpfs_bytes: Option<u64>,
-    /// Mounts that become read-only once their mount points are made.
-    to_seal: Vec<OwnedFd>,
 }
 
 impl<'a> Builder<'a> {
     pub fn new(view: &'a View, root: &'a OwnedFd, outside: &'a OwnedFd) -> Self {
-        Self { view, root, outside, trees: Vec::new(), tmpfs_bytes: None, to_seal: Vec::new() }
+        Self { view, root, outside, trees: Vec::new(), tmpfs_bytes: None }
     }
 
     /// Returns the mount that the step made, if a rule can go on it.
@@ -42,17 +40,12 @@ impl<'a> Builder<'a> {
         self.try_take(step).cannot_at(kind, format_args!("set up {} in the sandbox", step.path))
     }
 
-    pub fn finish(self) -> Result<()> {
-        let seal = |mount: &OwnedFd| crate::sys::mount::set_read_only(mount.as_fd(), true);
-        self.to_seal.iter().try_for_each(seal).cannot("restrict a mount")
-    }
-
     fn try_take(&mut self, step: &Step) -> io::Result<Option<OwnedFd>> {
         let (path, outside) = (&step.path, self.outside);
         let parent = || open(self.root, &path.join(".."));
         let tree = match &step.action {
             Action::Directory { .. } | Action::Placeholder | Action::Link(_) | Action::File(_) => {
-                return create(&parent()?, step).map(|()| None);
+                return create(&self.view.writable(parent()?)?, step).map(|()| None);
             }
             Action::Allow => return Ok(None),
             Action::Overlay { upper, work } => {
@@ -61,7 +54,7 @@ impl<'a> Builder<'a> {
             Action::Pin | Action::Protect | Action::Hide | Action::Redirect(_) => {
                 return self.view.guard(&step.action, &open(self.root, path)?).map(|()| None);
             }
-            Action::Substitute(bytes) => self.view.file_of(bytes.clone())?,
+            Action::Substitute(bytes) => self.view.mount_of_new(Action::File(bytes.clone()))?,
             Action::Socket => restricted_clone(&open_as(outside, path, FileType::is_socket)?, READ_ONLY)?,
             Action::Private { from } => restricted_clone(&open_as(outside, from, FileType::is_dir)?, PLAIN)?,
             Action::Bind { from, access, directory } => {
@@ -70,7 +63,7 @@ impl<'a> Builder<'a> {
                 // The host has replaced a file that our parent has mounted, and the kernel mounts no
                 // file that has lost its name. The parent still sees the old text, so we do too.
                 if !directory && *access == Access::Read && fstat(&source)?.st_nlink == 0 {
-                    self.view.file_of(std::fs::read(path_of(&source))?)?
+                    self.view.mount_of_new(Action::File(std::fs::read(path_of(&source))?))?
                 } else {
                     restricted_clone(&source, flags_for(*access))?
                 }
@@ -83,11 +76,7 @@ impl<'a> Builder<'a> {
                 let source = open_as(outside, path, |kind| kind.is_char_device() || kind.is_block_device())?;
                 restricted_clone(&source, DEVICES | READ_ONLY.difference(PLAIN))?
             }
-            Action::HideAllBut => {
-                let cover = new_tmpfs("111", None)?;
-                self.to_seal.push(cover.try_clone()?);
-                cover
-            }
+            Action::HideAllBut => self.view.mount_of_new(Action::Directory { mode: 0o111 })?,
             Action::Tmpfs => new_tmpfs("1777", self.tmpfs_bytes)?,
             Action::Proc(access) => new_proc(*access)?,
             Action::Devpts => new_file_system("devpts", &[("mode", "620"), ("ptmxmode", "666")], DEVICES)?,

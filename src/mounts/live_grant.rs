@@ -5,7 +5,7 @@
 //! launch, is mounted above it.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use rustix::fs::{FileType, Mode};
@@ -18,7 +18,7 @@ use super::fixtures::{STAGING, spare};
 use super::view::View;
 use crate::error::{Cannot, Result, error};
 use crate::paths::RealPath;
-use crate::protocol::plan::{Action, GrantPlan, Plan, Rights, Step};
+use crate::protocol::plan::{Access, Action, GrantPlan, Plan, Rights, Step};
 use crate::sys::descriptor::path_of;
 
 pub struct LiveGrants {
@@ -44,7 +44,6 @@ impl LiveGrants {
             builder.outside = if plan.exceptions.contains(&step.path) { &unguarded.0 } else { &view.root };
             builder.take(step)?;
         }
-        builder.finish()?;
         self.give_rule(view, path, plan.read_only_above.as_ref())?;
         let mounted = make_mount_point(view, path, tree).and_then(|target| attach(tree, &target));
         mounted.cannot(format_args!("mount it at {path}"))
@@ -81,6 +80,8 @@ struct Staging(OwnedFd);
 
 impl Staging {
     fn new(view: &View, path: &RealPath, tree: &OwnedFd) -> io::Result<Self> {
+        // Root's copy shares mount events with the host, where our unmount would take effect too.
+        restrict(tree, Access::Write)?;
         let staging = Self(new_tmpfs("700", None)?);
         attach(&staging.0, &view.own(STAGING)?)?;
         attach(tree, &make_place(&staging.0, path.relative(), tree)?).map(|()| staging)
@@ -104,21 +105,12 @@ fn make_place(start: &OwnedFd, path: &Path, tree: &OwnedFd) -> io::Result<OwnedF
     })
 }
 
-/// A way to write in one of the view's read-only directories, that the command does not share.
-fn writable(directory: &OwnedFd) -> io::Result<OwnedFd> {
-    if !is_read_only(directory)? {
-        return directory.try_clone();
-    }
-    let copy = clone_mount(directory)?;
-    crate::sys::mount::set_read_only(copy.as_fd(), false).map(|()| copy)
-}
-
 fn make_mount_point(view: &View, path: &RealPath, tree: &OwnedFd) -> io::Result<OwnedFd> {
     for existing in path.ancestors() {
         match open(&view.root, &RealPath::new(existing)) {
             Ok(directory) if existing == &**path => return Ok(directory),
             Ok(directory) => {
-                make_place(&writable(&directory)?, path.strip_prefix(existing).unwrap_or(path), tree)?;
+                make_place(&view.writable(directory)?, path.strip_prefix(existing).unwrap_or(path), tree)?;
                 break;
             }
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => {}
@@ -133,7 +125,7 @@ fn replace_with_spare(view: &View, place: &RealPath, spare: &str) -> io::Result<
     let spare = view.own(spare)?;
     let (old, mount) = (make_mount_point(view, place, &spare)?, clone_mount(&spare)?);
     let _staging = Staging::new(view, place, &mount)?;
-    let new = writable(&spare)?;
+    let new = view.writable(spare)?;
     for entry in std::fs::read_dir(path_of(&old))? {
         let name = entry?.file_name();
         let source = open(&old, &RealPath::new(&name))?;

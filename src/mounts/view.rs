@@ -7,9 +7,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use rustix::mount::UnmountFlags;
 
 use super::builder::Builder;
-use super::calls::{
-    READ_ONLY, attach, clone_tree, file_type, mount_at, new_tmpfs, open, restrict, restricted_clone,
-};
+use super::calls::*;
 use super::files::create;
 use super::fixtures::{self, EMPTY_DIRECTORY, EMPTY_FILE};
 use crate::confine::landlock::Ruleset;
@@ -23,8 +21,8 @@ pub struct View {
     pub root: OwnedFd,
     /// Init's own directory, which a step of the plan covers.
     own: OwnedFd,
-    /// How many substitutes are in that directory.
-    files: Cell<usize>,
+    /// How many substitutes and covers are in that directory.
+    made: Cell<usize>,
 }
 
 impl View {
@@ -35,7 +33,7 @@ impl View {
             let root = new_tmpfs("755", None)?;
             attach(&root, outside)?;
             rustix::process::fchdir(&root)?;
-            Ok(Self { own: root.try_clone()?, root, files: Cell::new(0) })
+            Ok(Self { own: root.try_clone()?, root, made: Cell::new(0) })
         };
         let mut view = mount().cannot_at(Kind::FirstUse, "mount the sandbox's root")?;
         ruleset.allow_root(view.root.as_fd())?;
@@ -99,10 +97,21 @@ impl View {
         attach(&tree, target)
     }
 
-    /// A read-only mount of a new file.
-    pub(super) fn file_of(&self, bytes: Vec<u8>) -> io::Result<OwnedFd> {
-        let name = format!("file-{}", self.files.replace(self.files.get() + 1));
-        create(&self.own, &Step { path: RealPath::new(&name), action: Action::File(bytes), rule: None })?;
+    /// A read-only mount of the file or directory that `action` makes.
+    pub(super) fn mount_of_new(&self, action: Action) -> io::Result<OwnedFd> {
+        let name = format!("made-{}", self.made.replace(self.made.get() + 1));
+        let step = Step { path: RealPath::new(&name), action, rule: None };
+        create(&self.writable(self.own.try_clone()?)?, &step)?;
         restricted_clone(&self.own(&name)?, READ_ONLY)
+    }
+
+    /// A way to write in one of our own read-only directories, that the command does not share. Any other
+    /// stays as it is: the kernel would also let us write in a live grant that a parent has made read-only.
+    pub(super) fn writable(&self, directory: OwnedFd) -> io::Result<OwnedFd> {
+        if !is_read_only(&directory)? || identity(&directory)?.0 != identity(&self.root)?.0 {
+            return Ok(directory);
+        }
+        let copy = clone_mount(&directory)?;
+        crate::sys::mount::set_read_only(copy.as_fd(), false).map(|()| copy)
     }
 }
