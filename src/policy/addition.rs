@@ -90,13 +90,20 @@ impl Addition {
         Ok(())
     }
 
-    /// `policy` with the directory in it.
-    pub fn applied_to(&self, policy: &Policy) -> Result<Policy> {
-        let mut policy = policy.clone();
-        policy
-            .authority
-            .grants
-            .insert(self.path.clone(), policy.authority.live_grant(&self.path, self.access));
+    /// `held` with the directory in it.
+    pub fn applied_to(&self, held: &Policy) -> Result<Policy> {
+        let (mut policy, grant) =
+            (self.uncovered_in(held), held.authority.live_grant(&self.path, self.access));
+        // A key store that is opened for reading may have exceptions, which a wider grant has made writable.
+        for (exception, _) in held.authority.hidden.marks().within(&self.path) {
+            let wider = held.verdict(exception).access().and(held.authority.grants.covering(exception));
+            if let Some((_, wider)) =
+                wider.filter(|(at, wider)| self.path.starts_with(at) && wider.access > grant.access)
+            {
+                policy.authority.grants.insert(exception.clone(), wider.clone());
+            }
+        }
+        policy.authority.grants.insert(self.path.clone(), grant);
         policy.authority.hidden = policy.authority.hidden.union(&self.guards.hidden);
         policy.authority.protected = policy.authority.protected.union(&self.guards.protected);
         policy.authority.alerts.extend(self.guards.alerts.clone());
@@ -110,12 +117,11 @@ impl Addition {
 impl Authority {
     /// The entry for `path` once it is granted with `access`. It is never less than the one that covers it now.
     pub(super) fn live_grant(&self, path: &RealPath, access: Access) -> Grant {
-        let source = Source::live_grant();
         let had = self.verdict(path).access().and(self.grants.covering(path));
-        match had.map(|(_, had)| had).filter(|had| had.access > access) {
-            // It keeps its role: as work, the write access to a home entry would reach every sub-agent.
-            Some(had) => Grant { source, ..had.clone() },
-            None => Grant { access, role: Role::Work, source },
+        match had.filter(|(_, had)| had.access > access) {
+            Some((at, had)) if at == path && had.role == Role::Work => had.clone(),
+            Some((_, had)) => Grant { source: Source::read_only_grant(), ..had.clone() },
+            None => Grant { access, role: Role::Work, source: Source::live_grant() },
         }
     }
 }

@@ -33,6 +33,12 @@ impl Source {
         Self::rule("sandbox-run grant")
     }
 
+    /// Of a live grant where the sandbox could write already. The entry stays writable, and is inherited
+    /// read-only.
+    pub fn read_only_grant() -> Self {
+        Self::rule("held before sandbox-run grant --ro")
+    }
+
     /// See [`super::relayed`].
     pub fn relayed() -> Self {
         Self::rule("approved for a sub-agent")

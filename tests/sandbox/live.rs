@@ -17,17 +17,21 @@ fn grant(s: &Scratch, arguments: &str) -> Outcome {
     s.runner(&format!("grant top {arguments}")).run()
 }
 
-/// `sandbox-run ARGUMENTS` in a private mount namespace where `/mnt` is `~/mnt`.
-fn with_own_mnt(s: &Scratch, arguments: &str) -> Command {
+/// A script that can mount, in a private mount namespace. Its `$runner` is `sandbox-run` as the caller has it.
+fn with_own_mounts(s: &Scratch, script: &str) -> Command {
     let mut command = s.bare("unshare");
     let mut runner = "$RUNNER";
     if s.uid != 0 {
         command.args(["--map-current-user", "--keep-caps"]);
         runner = "setpriv --ambient-caps=-all --inh-caps=-all $RUNNER";
     }
-    let script = format!("mount --bind ~/mnt /mnt; exec {runner} {arguments} \"$@\"");
-    command.args(["--mount", "sh", "-ec", &script, "sh"]);
+    command.args(["--mount", "sh", "-ec", &format!("runner=\"{runner}\"; {script}"), "sh"]);
     command
+}
+
+/// `sandbox-run ARGUMENTS` in a private mount namespace where `/mnt` is `~/mnt`.
+fn with_own_mnt(s: &Scratch, arguments: &str) -> Command {
+    with_own_mounts(s, &format!("mount --bind ~/mnt /mnt; exec $runner {arguments} \"$@\""))
 }
 
 /// `dir` is out of reach until `grant` runs. Then a running grandchild, those above it and a later
@@ -575,5 +579,46 @@ fn a_process_that_gets_a_dead_runs_id_is_not_taken_for_it() {
             .args(["--pid", "--fork", "--mount-proc", "sh", "-ec", script])
             .run()
             .prints("refused\n[]\nUSR1");
+    });
+}
+
+#[test]
+fn a_grant_of_a_protected_directory_makes_its_exceptions_writable() {
+    each_caller(|s| {
+        s.mkdir("~/data/conf/local");
+        let mut shell =
+            s.shell("--name top --grant-ro ~/data --protect ~/data/conf --unprotect ~/data/conf/local");
+        shell.run("touch ~/data/conf/local/new").fails_with(EROFS);
+        grant(s, "~/data/conf").succeeds();
+        shell.run("touch ~/data/conf/local/new").succeeds();
+        shell.run("touch ~/data/conf/new").fails_with(EROFS);
+    });
+}
+
+#[test]
+fn a_grant_makes_no_mount_point_in_a_read_only_directory_of_the_hosts() {
+    each_caller(|s| {
+        s.mkdir("~/data/there");
+        let mut shell = s.shell("--name top --grant-ro ~/data");
+        grant(s, "~/data/there").succeeds();
+        shell.run("touch ~/data/there/new").succeeds();
+        s.host("mv ~/data ~/old; mkdir -p ~/data/absent");
+        grant(s, "~/data/absent").exits(125).says(EROFS);
+        assert!(!s.exists("~/old/absent"));
+    });
+}
+
+#[test]
+fn a_grant_leaves_the_hosts_shared_mounts_in_place() {
+    each_caller(|s| {
+        s.mkdir("~/disk");
+        let script = "mount -t tmpfs disk ~/disk; mount --make-shared ~/disk
+            mkdir -p ~/disk/data/inner; mount -t tmpfs inner ~/disk/data/inner; echo text > ~/disk/data/inner/file
+            $runner start --name top --owner $$ >/dev/null
+            $runner grant top ~/disk/data
+            $runner exec top -- cat ~/disk/data/inner/file
+            $runner stop top
+            cat ~/disk/data/inner/file";
+        with_own_mounts(s, script).run().prints("text\ntext");
     });
 }

@@ -65,11 +65,12 @@ fn a_read_only_grant_in_a_writable_home_entry_neither_gives_nor_takes_write_acce
             team.hire("team", "copy", "");
             team.hire("team", "same", "-p tool");
             team.hire("same", "below", "-p ci");
+            team.hire("team", "narrowed", "--home-ro .tool");
             let script = "cd ~/.tool/docs; cat file; touch new";
             for writer in ["team", "copy", "same"] {
                 team.sh(writer, script).prints("text");
             }
-            for reader in ["running", "later", "below"] {
+            for reader in ["running", "later", "below", "narrowed"] {
                 team.sh(reader, script).fails_with(EROFS).shows("text");
             }
             team.top.top.finish().succeeds();
@@ -118,5 +119,45 @@ fn a_wider_grant_hides_from_siblings_what_a_pattern_finds_in_an_approved_directo
         for other in ["sibling", "later", "reader", "writer"] {
             team.sh(other, read).shows("text").never_shows("hunter2");
         }
+    });
+}
+
+#[test]
+fn a_read_only_grant_in_a_writable_one_gives_a_narrowed_subagent_no_write_access() {
+    each_caller(|s| {
+        s.mkdir("~/w/docs");
+        let team = Team::new(s, "--grant ~/w");
+        team.host("grant team ~/w/docs --ro").succeeds();
+        team.sh("team", "sandbox-run -p ci -- touch ~/w/docs/new").succeeds();
+        team.sh("team", "sandbox-run --grant-ro ~/w -- touch ~/w/docs/new").fails_with(EROFS);
+    });
+}
+
+#[test]
+fn a_key_store_in_a_writable_grant_is_approved_for_reading_alone() {
+    each_caller(|s| {
+        s.write("~/.local/share/keyrings/token", "hunter2");
+        s.mkdir("~/.local/share/keyrings/open");
+        let team = Team::new(s, "--grant ~/.local/share --unhide ~/.local/share/keyrings/open");
+        let request = team.ask("team", "--grant-ro ~/.local/share/keyrings");
+        team.host(&format!("approve {request} ~/.local/share/keyrings")).succeeds();
+        team.hire("team", "later", "");
+        for run in ["team", "later"] {
+            team.sh(run, "cd ~/.local/share/keyrings; cat token; touch new")
+                .fails_with(EROFS)
+                .shows("hunter2");
+            team.sh(run, "touch ~/.local/share/keyrings/open/new").succeeds();
+        }
+    });
+}
+
+#[test]
+fn a_running_subagent_gets_the_exception_that_its_parent_had_as_a_home_entry() {
+    each_caller(|s| {
+        s.write("~/data/keys/public/key", "text");
+        let team = Team::new(s, "--home-ro data/keys/public --hide ~/data/keys --unhide ~/data/keys/public");
+        team.hire("team", "child", "-p ci");
+        team.host("grant team ~/data").succeeds();
+        team.sh("child", "cd ~/data/keys/public; cat key; touch new").fails_with(EROFS).shows("text");
     });
 }

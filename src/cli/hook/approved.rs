@@ -52,7 +52,7 @@ pub fn added_to<'a>(
         let is_named = hidden.holds(path).is_none();
         let addition = Addition { path: path.clone(), access: grant.access, guards, is_named };
         // This fails if the settings hide it by now.
-        if let Ok(widened) = addition.applied_to(&addition.uncovered_in(&policy)) {
+        if let Ok(widened) = addition.applied_to(&policy) {
             policy = Cow::Owned(widened);
         }
     }

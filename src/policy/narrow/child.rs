@@ -79,7 +79,9 @@ fn inherit_logs(parent: &Authority, child: &mut Authority) {
 /// Adds the parent's working directory and grants, where the child has not asked for that very path.
 fn inherit_grants(parent: &Authority, child: &mut Authority, how: Inherit) {
     let Some(most) = how.access() else { return };
-    for (path, grant) in parent.grants.iter().filter(|(_, grant)| grant.role == Role::Work) {
+    let (for_reading, others): (Vec<_>, Vec<_>) =
+        parent.grants.iter().partition(|(_, grant)| grant.source == Source::read_only_grant());
+    for (path, grant) in others.into_iter().filter(|(_, grant)| grant.role == Role::Work) {
         if child.grants.get(path).is_none_or(|own| matches!(own.role, Role::Private(_) | Role::System)) {
             child.grants.insert(
                 path.clone(),
@@ -87,9 +89,7 @@ fn inherit_grants(parent: &Authority, child: &mut Authority, how: Inherit) {
             );
         }
     }
-    // These were granted read-only where the parent could write already.
-    let is_shared = |grant: &Grant| grant.role != Role::Work && grant.source == Source::live_grant();
-    for (path, _) in parent.grants.iter().filter(|(_, grant)| is_shared(grant)) {
+    for (path, _) in for_reading {
         if child.grants.get(path).is_none_or(|own| !own.source.is_flag()) {
             child.grants.insert(path.clone(), child.live_grant(path, Access::Read));
         }

@@ -2,10 +2,10 @@
 
 use super::{Host, guarded, mounts, within};
 use crate::error::{Result, error};
-use crate::paths::RealPath;
+use crate::paths::{RealPath, Tree};
 use crate::policy::addition::{Addition, sparing};
 use crate::policy::trace::Tracer;
-use crate::policy::{Access, Policy, Verdict};
+use crate::policy::{Access, Authority, Policy, Verdict};
 use crate::protocol::plan::{Action, GrantPlan, Guard, Step};
 
 /// Returns the plan, and the policy that holds once it is carried out. `tracer` sees the directory.
@@ -22,7 +22,7 @@ pub fn make(
     addition.check(&uncovered)?;
     addition.find_guards(&uncovered, tracer)?;
     let own = Addition { guards: sparing(addition.guards.clone(), held), ..addition.clone() };
-    let (top, mut widened) = (&addition.path, own.applied_to(&uncovered)?);
+    let (top, mut widened) = (&addition.path, own.applied_to(policy)?);
     // What the sandbox holds only for one sub-agent is no reason to spare it for the others.
     let for_heirs = sparing(addition.guards.clone(), &held.inheritable());
     if let Some((at, source)) = for_heirs.hidden.holds(top) {
@@ -30,7 +30,11 @@ pub fn make(
     }
     widened.guard_relayed(top, &for_heirs);
     let (before, access) = (policy.verdict(top), widened.verdict(top).access().unwrap_or(Access::Read));
-    if before.access() >= Some(access) {
+    let Authority { hidden, protected, .. } = &widened.authority;
+    let gains = |at: &RealPath| policy.verdict(at).access() < widened.verdict(at).access();
+    let gains_an_exception =
+        [hidden, protected].iter().any(|mask| mask.marks().within(top).any(|(at, _)| gains(at)));
+    if before.access() >= Some(access) && !gains_an_exception {
         return Ok((GrantPlan::in_view(access), widened));
     }
 
@@ -39,7 +43,7 @@ pub fn make(
         step.path.is_below(top) && !matches!(step.action, Action::Substitute(_) | Action::Overlay { .. })
     });
     absent.retain(|path| path.is_below(top));
-    let is_new = |step: &&Step| matches!(step.action, Action::Bind { access, .. } if policy.verdict(&step.path).access() < Some(access));
+    let is_new = |step: &&Step| matches!(step.action, Action::Bind { access, .. } if held.verdict(&step.path).access() < Some(access));
     let exceptions = steps.iter().filter(is_new).map(|step| step.path.clone()).collect();
     let paths: Vec<_> =
         guarded(&widened, &steps, &absent).map(|(path, action)| (within(top, path), action)).collect();

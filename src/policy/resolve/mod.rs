@@ -134,7 +134,12 @@ pub fn resolve_ceiling(mut layers: Vec<Layer>, places: &Places, subject: Subject
 pub fn request_from(parent: &Policy) -> Policy {
     let mut policy = parent.inheritable().into_owned();
     policy.options.inherits_hosts = true;
-    policy.authority.grants.retain(|_, grant| grant.role != Role::Work);
+    // Such an entry only repeats the one around it, and would outlast a flag that narrows that one.
+    let repeats = |path: &RealPath, grant: &Grant| {
+        grant.source == Source::read_only_grant()
+            && parent.verdict(&path.join("..")).access() == Some(grant.access)
+    };
+    policy.authority.grants.retain(|path, grant| grant.role != Role::Work && !repeats(path, grant));
     if parent.authority.isolation.value == Isolation::Landlock {
         policy.authority.grants.retain(|_, grant| !matches!(grant.role, Role::Private(_)));
         policy.authority.home_copies.clear();
