@@ -45,6 +45,10 @@ impl LiveGrants {
             builder.take(step)?;
         }
         self.give_rule(view, path, plan.read_only_above.as_ref())?;
+        if let Some(path) = plan.closed_above.clone() {
+            let cover = Step { path, action: Action::HideAllBut, rule: None };
+            Builder::new(view, &view.root, &view.root).take(&cover)?;
+        }
         let mounted = make_mount_point(view, path, tree).and_then(|target| attach(tree, &target));
         mounted.cannot(format_args!("mount it at {path}"))
     }

@@ -161,3 +161,28 @@ fn a_running_subagent_gets_the_exception_that_its_parent_had_as_a_home_entry() {
         team.sh("child", "cd ~/data/keys/public; cat key; touch new").fails_with(EROFS).shows("text");
     });
 }
+
+#[test]
+fn files_of_a_key_store_in_a_wider_grant_are_approved_one_by_one() {
+    each_caller(|s| {
+        for name in ["first", "inner/second", "third"] {
+            s.write(&format!("~/.local/share/keyrings/{name}"), name);
+        }
+        let team = Team::new(s, "--grant-ro ~/.local/share");
+        team.hire("team", "asker", "");
+        team.hire("team", "sibling", "");
+        for name in ["first", "inner/second"] {
+            let request = team.ask("asker", &format!("--grant-ro ~/.local/share/keyrings/{name}"));
+            team.host(&format!("approve {request} ~/.local/share/keyrings/{name}")).succeeds();
+        }
+        team.hire("team", "later", "");
+        team.hire("asker", "heir", "");
+        let read = "cd ~/.local/share; cat keyrings/first keyrings/inner/second keyrings/third";
+        for holder in ["team", "asker", "heir"] {
+            assert_eq!(team.sh(holder, read).fails_with(ENOENT).stdout, "firstinner/second");
+        }
+        for other in ["sibling", "later"] {
+            assert_eq!(team.sh(other, read).fails_with("keyrings/first").stdout, "");
+        }
+    });
+}
