@@ -166,7 +166,7 @@ fn fuzz_messages() {
         access: Access::Read,
         is_in_view: false,
         read_only_above: None,
-        closed_above: None,
+        cover: None,
         steps: steps(),
         exceptions: vec![path()],
         guards: guards(),

@@ -94,7 +94,7 @@ impl Service<'_> {
         let policy = blob::check(&fds[1]).and_then(|_| fds[1].try_clone()).cannot("keep the policy")?;
         if let Subject::Path(path, access) = subject {
             let plan: GrantPlan = blob::unpack(&fds[0]).cannot("read the plan")?;
-            check_steps(&plan.steps)?;
+            check_steps(&plan.steps).and(check_steps(plan.cover.as_slice()))?;
             // A parent that gives from its own view gets no tree.
             let tree = fds.get(4).filter(|_| !plan.is_in_view);
             tree.map_or(Ok(()), |tree| sandbox.grants.mounts.add(view, path, tree, &plan))?;

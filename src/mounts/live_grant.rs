@@ -44,11 +44,11 @@ impl LiveGrants {
             builder.outside = if plan.exceptions.contains(&step.path) { &unguarded.0 } else { &view.root };
             builder.take(step)?;
         }
-        self.give_rule(view, path, plan.read_only_above.as_ref())?;
-        if let Some(path) = plan.closed_above.clone() {
-            let cover = Step { path, action: Action::HideAllBut, rule: None };
-            Builder::new(view, &view.root, &view.root).take(&cover)?;
+        // Before the rule, because Landlock skips a mount that another covers.
+        if let Some(cover) = &plan.cover {
+            Builder::new(view, &view.root, &view.root).take(cover)?;
         }
+        self.give_rule(view, path, plan.read_only_above.as_ref())?;
         let mounted = make_mount_point(view, path, tree).and_then(|target| attach(tree, &target));
         mounted.cannot(format_args!("mount it at {path}"))
     }

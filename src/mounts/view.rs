@@ -106,10 +106,15 @@ impl View {
     }
 
     /// A way to write in one of our own read-only directories, that the command does not share. Any other
-    /// stays as it is: the kernel would also let us write in a live grant that a parent has made read-only.
+    /// is refused: the kernel would also let us write in a live grant that a parent has made read-only.
     pub(super) fn writable(&self, directory: OwnedFd) -> io::Result<OwnedFd> {
-        if !is_read_only(&directory)? || identity(&directory)?.0 != identity(&self.root)?.0 {
+        if !is_read_only(&directory)? {
             return Ok(directory);
+        }
+        let (found, shared) = (identity(&directory)?, identity(&self.own(EMPTY_DIRECTORY)?)?);
+        // The empty directory covers every hidden one, so what we made in it would be in them all.
+        if found.0 != shared.0 || found == shared {
+            return Err(rustix::io::Errno::ROFS.into());
         }
         let copy = clone_mount(&directory)?;
         crate::sys::mount::set_read_only(copy.as_fd(), false).map(|()| copy)

@@ -139,8 +139,8 @@ pub struct GrantPlan {
     pub is_in_view: bool,
     /// A read-only grant that covers the directory.
     pub read_only_above: Option<RealPath>,
-    /// A hidden directory around it, which needs a cover that can be entered.
-    pub closed_above: Option<RealPath>,
+    /// Gives the hidden directory around it a cover that can be entered.
+    pub cover: Option<Step>,
     pub steps: Vec<Step>,
     /// What a guard leaves out. A bind takes these from the directory, and anything else from the view.
     pub exceptions: Vec<RealPath>,

@@ -201,3 +201,18 @@ fn a_link_in_the_way_of_a_guarded_path_is_reported() {
         shell.top.finish().succeeds();
     });
 }
+
+#[test]
+fn a_cache_works_inside_a_hidden_directory() {
+    each_caller(|s| {
+        s.write("~/.nuget/config", "secret");
+        s.write("~/.nuget/packages/hosts", "");
+        let script = "cd ~/.nuget; touch packages/own && ls packages; cat config";
+        s.sh("--grant-ro ~", script).run().shows("secret");
+        s.sh("--grant-ro ~ --hide ~/.nuget", script)
+            .run()
+            .fails_with(ENOENT)
+            .shows("own")
+            .never_shows("hosts");
+    });
+}

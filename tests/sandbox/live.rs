@@ -622,3 +622,21 @@ fn a_grant_leaves_the_hosts_shared_mounts_in_place() {
         with_own_mounts(s, script).run().prints("text\ntext");
     });
 }
+
+#[test]
+fn an_approved_part_of_a_key_store_is_writable_where_landlock_has_no_rule_for_it() {
+    each_caller(|s| {
+        s.host("mkdir -p ~/mnt/home/.aws/sso/cache ~/mnt/home/.aws/cli ~/mnt/home/work; touch ~/mnt/home/.aws/config");
+        let script = r#"mount --bind ~/mnt /mnt; export HOME=/mnt/home; cd ~/work
+            $runner start --name top --owner $$ --grant-ro ~ >/dev/null
+            for part in ~/.aws/sso/cache ~/.aws/cli; do
+                id=$($runner exec top -- sandbox-run ask --json --grant $part | grep -o '"id": *"[^"]*' | cut -d'"' -f4)
+                $runner approve $id $part
+            done
+            $runner exec top -- touch ~/.aws/sso/cache/new ~/.aws/cli/new
+            ! $runner exec top -- cat ~/.aws/config
+            $runner stop top"#;
+        with_own_mounts(s, script).run().succeeds().says(ENOENT);
+        assert!(s.exists("~/mnt/home/.aws/sso/cache/new") && s.exists("~/mnt/home/.aws/cli/new"));
+    });
+}

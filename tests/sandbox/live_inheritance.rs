@@ -186,3 +186,14 @@ fn files_of_a_key_store_in_a_wider_grant_are_approved_one_by_one() {
         }
     });
 }
+
+#[test]
+fn a_fenced_subagent_keeps_a_home_entry_that_was_granted_read_only() {
+    each_caller(|s| {
+        s.mkdir("~/config/tool");
+        let team = Team::new(s, "--grant ~/config --home-rw config/tool");
+        team.host("grant team ~/config/tool --ro").succeeds();
+        team.sh("team", "sandbox-run --fence . -- touch ~/config/tool/new").succeeds();
+        team.sh("team", "sandbox-run --fence . -p ci -- touch ~/config/tool/new").fails_with(ENOENT);
+    });
+}

@@ -52,25 +52,22 @@ pub fn make(
         Verdict::Granted(at, _) | Verdict::Protected(at, _) => Some(at.clone()),
         _ => None,
     };
-    let closed_above = closed_above(held, top);
-    Ok((
-        GrantPlan { access, is_in_view: false, read_only_above, closed_above, steps, exceptions, guards },
-        widened,
-    ))
+    let cover = closed_above(held, top).map(|path| Step { path, action: Action::HideAllBut, rule: None });
+    Ok((GrantPlan { access, is_in_view: false, read_only_above, cover, steps, exceptions, guards }, widened))
 }
 
 /// The hidden directory around `path`, if its cover shows nothing and so cannot be entered.
 fn closed_above(held: &Policy, path: &RealPath) -> Option<RealPath> {
     let is_hidden = |above: &RealPath| matches!(held.verdict(above), Verdict::Hidden(..));
     let covered = path.ancestors().skip(1).map(RealPath::new).take_while(is_hidden).last()?;
-    let shows_nothing = held.authority.hidden.marks().within(&covered).all(|(_, mark)| mark.on);
-    (shows_nothing && held.verdict(&covered.join("..")).access().is_some()).then_some(covered)
+    let is_in_view = held.verdict(&covered.join("..")).access().is_some();
+    (is_in_view && !mounts::shows_something(held, &covered)).then_some(covered)
 }
 
 impl GrantPlan {
     /// For a directory that the sandbox has already.
     pub fn in_view(access: Access) -> Self {
-        let (read_only_above, closed_above, steps, exceptions, guards) = Default::default();
-        Self { access, is_in_view: true, read_only_above, closed_above, steps, exceptions, guards }
+        let (read_only_above, cover, steps, exceptions, guards) = Default::default();
+        Self { access, is_in_view: true, read_only_above, cover, steps, exceptions, guards }
     }
 }

@@ -88,6 +88,12 @@ fn is_directory(stat: &Stat) -> bool {
     FileType::from_raw_mode(stat.st_mode) == FileType::Directory
 }
 
+/// Whether a hidden directory has an exception in it, or a private directory such as a cache.
+pub fn shows_something(policy: &Policy, hidden: &RealPath) -> bool {
+    policy.authority.hidden.marks().within(hidden).any(|(_, mark)| !mark.on)
+        || policy.authority.grants.within(hidden).any(|(_, grant)| matches!(grant.role, Role::Private(_)))
+}
+
 pub fn rights_of(role: Role, access: Access) -> Rights {
     match (role, access) {
         (Role::Socket, _) => Rights::Connect,
@@ -280,8 +286,7 @@ impl Layout<'_> {
             }
             return Ok(());
         };
-        let shows_something = self.policy.authority.hidden.marks().within(path).any(|(_, mark)| !mark.on);
-        if shows_something && is_directory(&stat) {
+        if shows_something(self.policy, path) && is_directory(&stat) {
             self.mount(path, true, Action::HideAllBut, None, Ground::Covered);
         } else if ground != Ground::System || !self.is_closed(path, above, &stat) {
             self.mount(path, is_directory(&stat), Action::Hide, None, Ground::Covered);

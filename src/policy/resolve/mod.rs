@@ -35,7 +35,7 @@ use super::profile::{Layer, Profile, Text};
 use super::trace::Trace;
 use super::{Access, Grant, Inherit, Isolation, Policy, Role, Source, Sourced, Unmet};
 use crate::error::{Cannot, Result, error};
-use crate::paths::RealPath;
+use crate::paths::{RealPath, Tree};
 use crate::paths::inside::INSIDE_CERTIFICATES;
 use crate::text::show;
 
@@ -135,9 +135,10 @@ pub fn request_from(parent: &Policy) -> Policy {
     let mut policy = parent.inheritable().into_owned();
     policy.options.inherits_hosts = true;
     // Such an entry only repeats the one around it, and would outlast a flag that narrows that one.
+    let held = policy.authority.grants.clone();
     let repeats = |path: &RealPath, grant: &Grant| {
-        grant.source == Source::read_only_grant()
-            && parent.verdict(&path.join("..")).access() == Some(grant.access)
+        let is_alike = |(_, around): (_, &Grant)| (around.role, around.access) == (grant.role, grant.access);
+        grant.source == Source::read_only_grant() && held.covering(&path.join("..")).is_some_and(is_alike)
     };
     policy.authority.grants.retain(|path, grant| grant.role != Role::Work && !repeats(path, grant));
     if parent.authority.isolation.value == Isolation::Landlock {
