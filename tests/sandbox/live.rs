@@ -235,7 +235,7 @@ fn a_grant_has_the_exceptions_to_its_guards() {
         );
         let lists = "protect = ['~/data/conf']\nunprotect = ['~/data/conf/local']\n\
             hide = ['~/data/keys']\nunhide = ['~/data/keys/public']";
-        s.profile("careful", &format!("extends = ['dev']\n[paths]\n{lists}"));
+        s.profile("careful", format!("extends = ['dev']\n[paths]\n{lists}"));
         for (flag, is_writable) in [("--ro", false), ("", true)] {
             let mut shell = s.shell("--name top -p careful");
             // The private home has directories of the same names.

@@ -83,7 +83,7 @@ fn a_read_only_grant_of_a_protected_path_in_an_approved_one_takes_nothing_from_l
     each_caller(|s| {
         s.write("~/w/sub/conf/local/file", "");
         let lists = "paths.protect = ['~/w/sub/conf']\npaths.unprotect = ['~/w/sub/conf/local']";
-        s.profile("careful", &format!("extends = ['dev']\n{lists}"));
+        s.profile("careful", format!("extends = ['dev']\n{lists}"));
         let team = Team::new(s, "-p careful");
         team.hire("team", "asker", "");
         team.ask("asker", "--grant ~/w/sub");
