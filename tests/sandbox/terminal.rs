@@ -160,6 +160,11 @@ fn ctrl_c_arrives_once_at_a_command_that_handles_it() {
         t.expect("SIGINT\r\n");
         t.resize(30, 90);
         assert!(!t.expect("SIGWINCH\r\n").contains("SIGINT"));
+        // It would outlive the terminal, because it handles SIGHUP too.
+        t.press(CTRL_Z);
+        t.expect(PROMPT);
+        t.enter("kill %1; fg");
+        t.expect(PROMPT);
     });
 }
 
