@@ -35,8 +35,8 @@ use super::profile::{Layer, Profile, Text};
 use super::trace::Trace;
 use super::{Access, Grant, Inherit, Isolation, Policy, Role, Source, Sourced, Unmet};
 use crate::error::{Cannot, Result, error};
-use crate::paths::{RealPath, Tree};
 use crate::paths::inside::INSIDE_CERTIFICATES;
+use crate::paths::{RealPath, Tree};
 use crate::text::show;
 
 /// `profiles` are the names that `layers` were unfolded from. Inside a sandbox there is a `parent`,
