@@ -100,7 +100,8 @@ impl Addition {
             if let Some((_, wider)) =
                 wider.filter(|(at, wider)| self.path.starts_with(at) && wider.access > grant.access)
             {
-                policy.authority.grants.insert(exception.clone(), wider.clone());
+                let kept = Grant { source: Source::wider_grant(), ..wider.clone() };
+                policy.authority.grants.insert(exception.clone(), kept);
             }
         }
         policy.authority.grants.insert(self.path.clone(), grant);

@@ -39,6 +39,12 @@ impl Source {
         Self::rule("held before sandbox-run grant --ro")
     }
 
+    /// Of a writable exception in a key store that was approved for reading. A sub-agent writes there only if
+    /// it writes in the grant around the store.
+    pub fn wider_grant() -> Self {
+        Self::rule("the grant around its key store")
+    }
+
     /// See [`super::relayed`].
     pub fn relayed() -> Self {
         Self::rule("approved for a sub-agent")

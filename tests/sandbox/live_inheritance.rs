@@ -152,6 +152,26 @@ fn a_key_store_in_a_writable_grant_is_approved_for_reading_alone() {
 }
 
 #[test]
+fn an_exception_in_an_approved_key_store_is_narrowed_with_the_grant_around_it() {
+    for wider in ["--grant ~/.local/share", "--home-rw .local/share"] {
+        each_caller(|s| {
+            s.mkdir("~/.local/share/keyrings/open");
+            let team = Team::new(s, &format!("{wider} --unhide ~/.local/share/keyrings/open"));
+            let request = team.ask("team", "--grant-ro ~/.local/share/keyrings");
+            team.host(&format!("approve {request} ~/.local/share/keyrings")).succeeds();
+            let touch = "touch ~/.local/share/keyrings/open/new";
+            for launcher in ["sandbox-run", "sandbox-run -- sandbox-run"] {
+                team.sh("team", &format!("{launcher} -- {touch}")).succeeds();
+                for narrowed in ["~/.local/share", "~/.local/share/keyrings"] {
+                    team.sh("team", &format!("{launcher} --grant-ro {narrowed} -- {touch}"))
+                        .fails_with(EROFS);
+                }
+            }
+        });
+    }
+}
+
+#[test]
 fn a_running_subagent_gets_the_exception_that_its_parent_had_as_a_home_entry() {
     each_caller(|s| {
         s.write("~/data/keys/public/key", "text");

@@ -2,6 +2,7 @@
 
 use super::Bound;
 use crate::error::{Result, error};
+use crate::paths::{RealPath, Tree};
 use crate::policy::limits::Limits;
 use crate::policy::{
     Access, Authority, Grant, Inherit, Isolation, Network, Policy, Role, Source, Sourced, name_of,
@@ -81,6 +82,8 @@ fn inherit_grants(parent: &Authority, child: &mut Authority, how: Inherit) {
     let Some(most) = how.access() else { return };
     let (for_reading, others): (Vec<_>, Vec<_>) =
         parent.grants.iter().partition(|(_, grant)| grant.source == Source::read_only_grant());
+    let (exceptions, others): (Vec<_>, Vec<_>) =
+        others.into_iter().partition(|(_, grant)| grant.source == Source::wider_grant());
     for (path, grant) in others.into_iter().filter(|(_, grant)| grant.role == Role::Work) {
         if child.grants.get(path).is_none_or(|own| matches!(own.role, Role::Private(_) | Role::System)) {
             child.grants.insert(
@@ -94,4 +97,19 @@ fn inherit_grants(parent: &Authority, child: &mut Authority, how: Inherit) {
             child.grants.insert(path.clone(), child.live_grant(path, Access::Read));
         }
     }
+    for (path, _) in exceptions {
+        if let Some(wider) = writable_around(path, parent, child) {
+            child.grants.entry(path.clone()).or_insert(Grant { source: Source::wider_grant(), ..wider });
+        }
+    }
+}
+
+/// The entry by which `child` would write to `exception`, if it had not inherited the key store for reading.
+fn writable_around(exception: &RealPath, parent: &Authority, child: &Authority) -> Option<Grant> {
+    let decides = |at: &RealPath| {
+        parent.grants.get(at).is_some_and(|held| held.access == Access::Write)
+            || child.grants.get(at).is_some_and(|own| own.source != Source::parent())
+    };
+    let (_, own) = child.grants.covering(&exception.ancestors().skip(1).map(RealPath::new).find(decides)?)?;
+    (own.access == Access::Write && !matches!(own.role, Role::Private(_))).then(|| own.clone())
 }

@@ -138,7 +138,9 @@ pub fn request_from(parent: &Policy) -> Policy {
     let held = policy.authority.grants.clone();
     let repeats = |path: &RealPath, grant: &Grant| {
         let is_alike = |(_, around): (_, &Grant)| (around.role, around.access) == (grant.role, grant.access);
-        grant.source == Source::read_only_grant() && held.covering(&path.join("..")).is_some_and(is_alike)
+        grant.source == Source::wider_grant()
+            || grant.source == Source::read_only_grant()
+                && held.covering(&path.join("..")).is_some_and(is_alike)
     };
     policy.authority.grants.retain(|path, grant| grant.role != Role::Work && !repeats(path, grant));
     if parent.authority.isolation.value == Isolation::Landlock {
