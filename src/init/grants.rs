@@ -60,8 +60,8 @@ impl Service<'_> {
     }
 
     pub(super) fn finish_grant(&mut self, planned: Result<bool>) {
-        let Some(mut grant) = self.sandbox.grants.pending.pop_front() else { return };
-        let outcome = planned.and_then(|inherits| inherits.then(|| self.carry_out(&mut grant)).transpose());
+        let Some(grant) = self.sandbox.grants.pending.pop_front() else { return };
+        let outcome = planned.and_then(|inherits| inherits.then(|| self.carry_out(&grant)).transpose());
         self.supervisor.offer(&Event::Granted(matches!(outcome, Ok(Some(_)))), Vec::new());
         if let Some(outcome) = outcome.transpose() {
             let is_done = outcome.is_ok();
@@ -73,26 +73,26 @@ impl Service<'_> {
         self.ask_for_plan();
     }
 
-    fn answer(&mut self, Pending { caller, subject, .. }: &Pending, outcome: Result<()>) {
-        let (target, access) = match subject {
+    fn answer(&mut self, Pending { caller, subject, .. }: &Pending, outcome: Result<Subject>) {
+        let (target, access) = match outcome.as_ref().unwrap_or(subject) {
             Subject::Path(path, access) => (path.to_string(), Some(*access)),
             Subject::Host(rule, _) => (rule.clone(), None),
         };
         let route = self.sandbox.bounds.route.clone();
         let (entry, reply) = match outcome {
-            Ok(()) => (Entry::Grant(subject.clone()), Reply::Done(route, access)),
+            Ok(given) => (Entry::Grant(given), Reply::Done(route, access)),
             Err(why) => (Entry::Denied(Denial::of(Denied::Grant, target, &why)), Reply::Failed(route, why)),
         };
         self.logs.write(entry);
         let _ = caller.send(&reply, &[]);
     }
 
-    /// A host is the proxy's business, and changes only the policy that we hand on.
-    fn carry_out(&mut self, Pending { subject, fds, .. }: &mut Pending) -> Result<()> {
-        let sandbox = &mut self.sandbox;
+    /// Returns what the sandbox has got. A host is the proxy's business, and changes only the policy here.
+    fn carry_out(&mut self, Pending { subject, fds, .. }: &Pending) -> Result<Subject> {
+        let (sandbox, mut given) = (&mut self.sandbox, subject.clone());
         let view = sandbox.view.as_ref().ok_or_else(|| error!("the run has no view of its own"))?;
         let policy = blob::check(&fds[1]).and_then(|_| fds[1].try_clone()).cannot("keep the policy")?;
-        if let Subject::Path(path, access) = subject {
+        if let Subject::Path(path, access) = &mut given {
             let plan: GrantPlan = blob::unpack(&fds[0]).cannot("read the plan")?;
             check_steps(&plan.steps).and(check_steps(plan.cover.as_slice()))?;
             // A parent that gives from its own view gets no tree.
@@ -102,7 +102,7 @@ impl Service<'_> {
             self.failure = sandbox.guards.add(&plan.guards, view).err().or(self.failure.take());
         }
         sandbox.policy = policy;
-        Ok(())
+        Ok(given)
     }
 
     /// A child gets a path as it stands in our view, with our guards on it.

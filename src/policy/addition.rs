@@ -1,5 +1,7 @@
 //! A directory or a file that is granted to a running sandbox.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 
 use super::guards::{self, Entry, Guard, Guards};
@@ -92,19 +94,9 @@ impl Addition {
 
     /// `held` with the directory in it.
     pub fn applied_to(&self, held: &Policy) -> Result<Policy> {
-        let (mut policy, grant) =
-            (self.uncovered_in(held), held.authority.live_grant(&self.path, self.access));
-        // A key store that is opened for reading may have exceptions, which a wider grant has made writable.
-        for (exception, _) in held.authority.hidden.marks().within(&self.path) {
-            let wider = held.verdict(exception).access().and(held.authority.grants.covering(exception));
-            if let Some((_, wider)) =
-                wider.filter(|(at, wider)| self.path.starts_with(at) && wider.access > grant.access)
-            {
-                let kept = Grant { source: Source::wider_grant(), ..wider.clone() };
-                policy.authority.grants.insert(exception.clone(), kept);
-            }
-        }
-        policy.authority.grants.insert(self.path.clone(), grant);
+        let mut policy = self.uncovered_in(held);
+        policy.authority.grants.insert(self.path.clone(), held.authority.live_grant(&self.path, self.access));
+        self.settle_access(&held.authority, &mut policy.authority);
         policy.authority.hidden = policy.authority.hidden.union(&self.guards.hidden);
         policy.authority.protected = policy.authority.protected.union(&self.guards.protected);
         policy.authority.alerts.extend(self.guards.alerts.clone());
@@ -113,14 +105,47 @@ impl Addition {
             _ => Ok(policy),
         }
     }
+
+    /// Sees to it that no path in the directory has less access than it had, or gains more than is granted.
+    fn settle_access(&self, held: &Authority, widened: &mut Authority) {
+        for edge in held.edges().into_iter().filter(|edge| edge.is_below(&self.path)) {
+            let had = held.verdict(edge).access();
+            let exceeds = |now: &Authority| now.verdict(edge).access() > had.max(Some(self.access));
+            // A profile's entry that was refused lies idle under a guard, which this grant may have lifted.
+            if exceeds(widened) {
+                widened.grants.remove(edge);
+            }
+            if exceeds(widened) {
+                let grant = Grant { access: self.access, role: Role::Work, source: Source::live_grant() };
+                widened.grants.insert(edge.clone(), grant);
+            }
+            // A key store that is opened for reading may have exceptions, which a wider grant has made writable.
+            if let Some((_, wider)) =
+                held.grants.covering(edge).filter(|_| widened.verdict(edge).access() < had)
+            {
+                widened.grants.insert(edge.clone(), Grant { source: Source::wider_grant(), ..wider.clone() });
+            }
+        }
+    }
 }
 
 impl Authority {
+    /// The paths at which access can change, each after those above it.
+    fn edges(&self) -> Vec<&RealPath> {
+        let marks = self.hidden.marks().keys().chain(self.protected.marks().keys());
+        self.grants.keys().chain(marks).collect::<BTreeSet<_>>().into_iter().collect()
+    }
+
     /// The entry for `path` once it is granted with `access`. It is never less than the one that covers it now.
     pub(super) fn live_grant(&self, path: &RealPath, access: Access) -> Grant {
         let had = self.verdict(path).access().and(self.grants.covering(path));
         match had.filter(|(_, had)| had.access > access) {
-            Some((at, had)) if at == path && had.role == Role::Work => had.clone(),
+            Some((at, had)) if at == path && (had.role == Role::Work || had.source.is_repeated()) => {
+                had.clone()
+            }
+            Some((at, had)) if at == path => {
+                Grant { source: Source::read_only_grant_of_entry(), ..had.clone() }
+            }
             Some((_, had)) => Grant { source: Source::read_only_grant(), ..had.clone() },
             None => Grant { access, role: Role::Work, source: Source::live_grant() },
         }
@@ -130,9 +155,7 @@ impl Authority {
 /// `guards`, less whatever would take access from a sandbox that has `held`. Its running sub-agents would
 /// keep that access, and so have more than their parent.
 pub fn sparing(Guards { hidden, protected, alerts }: Guards, held: &Policy) -> Guards {
-    let (own, had) = (&held.authority, |path: &RealPath| held.verdict(path).access());
-    let edges: Vec<_> =
-        own.grants.keys().chain(own.hidden.marks().keys()).chain(own.protected.marks().keys()).collect();
+    let (edges, had) = (held.authority.edges(), |path: &RealPath| held.verdict(path).access());
     // What it could read of the hidden paths must not become writable.
     let mut read_only = Mask::default();
     for (path, mark) in hidden.without(&edges, |path| had(path) != Some(Access::Read)).marks() {

@@ -59,6 +59,11 @@ impl Mask {
         self
     }
 
+    /// The part of the set that is at or below `top`.
+    pub fn inside(&self, top: &RealPath) -> Self {
+        self.without(&[top], |path| !path.starts_with(top))
+    }
+
     /// The set less the paths that are `spared`. Whether one is must change only at `edges`.
     pub fn without(&self, edges: &[&RealPath], spared: impl Fn(&RealPath) -> bool) -> Self {
         let mut rest = Self::default();

@@ -18,7 +18,8 @@ use crate::paths::{RealPath, Tree};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Displaced {
     grant: Option<Grant>,
-    hidden_by: Option<Source>,
+    /// What hid it, with the exceptions.
+    hidden_before: Mask,
     /// The guards that later grants would have put there.
     hidden: Mask,
     protected: Mask,
@@ -30,9 +31,10 @@ impl Policy {
         let is_new =
             |at: &RealPath| at == path || at.is_below(path) && !before.authority.grants.contains_key(at);
         for (at, grant) in self.authority.grants.iter_mut().filter(|(at, _)| is_new(at)) {
+            let hidden = Some(&before.authority.hidden).filter(|hidden| hidden.holds(at).is_some());
             let displaced = Displaced {
                 grant: before.authority.grants.get(at).cloned(),
-                hidden_by: before.authority.hidden.holds(at).map(|(_, source)| source.clone()),
+                hidden_before: hidden.map(|hidden| hidden.inside(at)).unwrap_or_default(),
                 ..Displaced::default()
             };
             self.options.relayed.entry(at.clone()).or_insert(displaced);
@@ -45,9 +47,8 @@ impl Policy {
         for (path, displaced) in
             self.options.relayed.iter_mut().filter(|(path, _)| path.starts_with(top) || top.starts_with(path))
         {
-            let inside = |mask: &Mask| mask.without(&[path], |at| !at.starts_with(path));
-            displaced.hidden = displaced.hidden.union(&inside(&guards.hidden));
-            displaced.protected = displaced.protected.union(&inside(&guards.protected));
+            displaced.hidden = displaced.hidden.union(&guards.hidden.inside(path));
+            displaced.protected = displaced.protected.union(&guards.protected.inside(path));
         }
     }
 
@@ -66,7 +67,7 @@ impl Policy {
             return;
         };
         let own = before.inheritable().authority.live_grant(path, access);
-        (displaced.grant, displaced.hidden_by) = (Some(own.clone()), None);
+        (displaced.grant, displaced.hidden_before) = (Some(own.clone()), Mask::default());
         displaced.hidden.lift(path.clone(), Source::held_before());
         if own.access >= grant.access {
             *grant = own;
@@ -133,8 +134,8 @@ impl Policy {
             if keeps(&path) {
                 continue;
             }
-            displaced.hidden_by.into_iter().for_each(|source| hidden.set(path.clone(), true, source));
-            (*hidden, *protected) = (hidden.union(&displaced.hidden), protected.union(&displaced.protected));
+            *hidden = hidden.union(&displaced.hidden_before).union(&displaced.hidden);
+            *protected = protected.union(&displaced.protected);
             match displaced.grant {
                 Some(grant) => grants.insert(path, grant),
                 None => grants.remove(&path),
@@ -148,13 +149,18 @@ impl Policy {
     /// writable one is such a restriction.
     fn restrict(&self, part: &mut Authority) {
         part.hidden = part.hidden.union(&self.authority.hidden);
+        let unrestricted = part.grants.clone();
         for (path, own) in
             self.authority.grants.iter().filter(|(at, _)| self.options.relayed.contains_key(*at))
         {
-            let is_wider =
-                |grant: &Grant| grant.access > own.access && !matches!(grant.role, Role::Private(_));
-            if part.grants.covering(path).is_some_and(|(_, grant)| is_wider(grant)) {
+            let around =
+                unrestricted.covering(path).filter(|(_, grant)| !matches!(grant.role, Role::Private(_)));
+            let Some((_, around)) = around else { continue };
+            if around.access > own.access {
                 part.grants.insert(path.clone(), Grant { source: Source::live_grant(), ..own.clone() });
+            } else if part.grants.covering(path).is_some_and(|(_, now)| now.access < around.access) {
+                // It is an exception to a restriction that was just put back.
+                part.grants.insert(path.clone(), Grant { source: Source::wider_grant(), ..around.clone() });
             }
         }
     }

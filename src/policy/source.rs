@@ -33,10 +33,14 @@ impl Source {
         Self::rule("sandbox-run grant")
     }
 
-    /// Of a live grant where the sandbox could write already. The entry stays writable, and is inherited
-    /// read-only.
+    /// Of a read-only live grant inside a writable entry. It stays writable, and is inherited read-only.
     pub fn read_only_grant() -> Self {
         Self::rule("held before sandbox-run grant --ro")
+    }
+
+    /// The same, of a live grant that names the writable entry itself.
+    pub fn read_only_grant_of_entry() -> Self {
+        Self::rule("listed before sandbox-run grant --ro")
     }
 
     /// Of a writable exception in a key store that was approved for reading. A sub-agent writes there only if
@@ -57,6 +61,11 @@ impl Source {
 
     pub fn key_store() -> Self {
         Self::rule("a key store")
+    }
+
+    /// Whether the entry has its write access only from one around it, and so must be narrowed with that one.
+    pub fn is_repeated(&self) -> bool {
+        *self == Self::read_only_grant() || *self == Self::wider_grant()
     }
 
     pub fn is_foreign(&self) -> bool {

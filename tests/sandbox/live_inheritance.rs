@@ -217,3 +217,98 @@ fn a_fenced_subagent_keeps_a_home_entry_that_was_granted_read_only() {
         team.sh("team", "sandbox-run --fence . -p ci -- touch ~/config/tool/new").fails_with(ENOENT);
     });
 }
+
+#[test]
+fn a_read_only_grant_revives_no_write_access_that_a_siblings_profile_was_refused() {
+    each_caller(|s| {
+        s.write("~/p/data/sub/file", "text");
+        for (listed, granted) in [("~/p/data", "~/p"), ("~/p/data/sub", "~/p/data")] {
+            let (team, script) = (Team::new(s, ""), "cd ~/p/data/sub && cat file && touch new");
+            team.hire("team", "asker", "");
+            team.ask("asker", "--grant ~/p/data");
+            team.approve(&s.path("~/p/data"));
+            let eager = "-p ./eager.toml";
+            s.write("eager.toml", format!("extends = ['ci']\npaths.write = ['{listed}']"));
+            team.hire("team", "sibling", eager);
+            team.sh("sibling", script).never_shows("text");
+            team.host(&format!("grant team {granted} --ro")).succeeds();
+            team.hire("team", "later", eager);
+            team.sh("asker", script).prints("text");
+            for reader in ["sibling", "later"] {
+                team.sh(reader, script).fails_with(EROFS).shows("text");
+            }
+            team.host(&format!("grant team {granted}")).succeeds();
+            team.sh("sibling", script).prints("text");
+            team.top.top.finish().succeeds();
+        }
+    });
+}
+
+#[test]
+fn a_read_only_grant_in_a_home_entry_is_narrowed_with_it_once_that_is_granted_too() {
+    each_caller(|s| {
+        s.mkdir("~/.tool/docs");
+        let (team, touch) = (Team::new(s, "--home-rw .tool"), "touch ~/.tool/docs/new");
+        for grant in ["~/.tool/docs --ro", "~/.tool/docs --ro", "~/.tool"] {
+            team.host(&format!("grant team {grant}")).succeeds();
+        }
+        team.sh("team", &format!("sandbox-run -- {touch}")).succeeds();
+        for narrowed in ["--grant-ro ~/.tool", "--inherit-grants read"] {
+            team.sh("team", &format!("sandbox-run {narrowed} -- {touch}")).fails_with(EROFS);
+        }
+    });
+}
+
+#[test]
+fn a_key_store_that_is_approved_for_one_subagent_keeps_its_exception_for_the_others() {
+    each_caller(|s| {
+        s.write("~/.local/share/keyrings/token", "hunter2");
+        s.write("~/.local/share/keyrings/open/file", "text");
+        let team = Team::new(s, "--grant ~/.local/share --unhide ~/.local/share/keyrings/open");
+        team.hire("team", "asker", "");
+        let request = team.ask("asker", "--grant-ro ~/.local/share/keyrings");
+        team.host(&format!("approve {request} ~/.local/share/keyrings")).succeeds();
+        team.hire("team", "later", "");
+        team.hire("team", "narrowed", "--grant-ro ~/.local/share");
+        let script = "cd ~/.local/share/keyrings; cat token open/file; touch open/new";
+        team.sh("asker", script).succeeds().shows("hunter2");
+        team.sh("later", script).succeeds().shows("text").never_shows("hunter2");
+        team.sh("narrowed", script).fails_with(EROFS).shows("text").never_shows("hunter2");
+    });
+}
+
+#[test]
+fn a_read_only_grant_in_or_of_a_key_stores_exception_changes_nothing_for_subagents() {
+    for wider in ["--grant ~/.local/share", "--home-rw .local/share"] {
+        each_caller(|s| {
+            s.mkdir("~/.local/share/keyrings/open/sub");
+            let team = Team::new(s, &format!("{wider} --unhide ~/.local/share/keyrings/open"));
+            let request = team.ask("team", "--grant-ro ~/.local/share/keyrings");
+            team.host(&format!("approve {request} ~/.local/share/keyrings")).succeeds();
+            let touch = "touch ~/.local/share/keyrings/open/sub/new";
+            for granted in ["open/sub", "open"] {
+                team.host(&format!("grant team ~/.local/share/keyrings/{granted} --ro")).succeeds();
+                team.sh("team", &format!("sandbox-run -- {touch}")).succeeds();
+                team.sh("team", &format!("sandbox-run --grant-ro ~/.local/share -- {touch}"))
+                    .fails_with(EROFS);
+            }
+        });
+    }
+}
+
+#[test]
+fn a_running_subagent_gets_the_writable_exception_in_a_protected_directory() {
+    each_caller(|s| {
+        s.mkdir("~/data/conf/local");
+        let team = Team::new(s, "--home-ro data --protect ~/data/conf --unprotect ~/data/conf/local");
+        team.hire("team", "running", "");
+        team.hire("team", "reader", "--inherit-grants read");
+        team.host("grant team ~/data/conf").succeeds();
+        team.hire("team", "later", "");
+        for writer in ["team", "running", "later"] {
+            team.sh(writer, "touch ~/data/conf/local/new").succeeds();
+            team.sh(writer, "touch ~/data/conf/new").fails_with(EROFS);
+        }
+        team.sh("reader", "touch ~/data/conf/local/new").fails_with(EROFS);
+    });
+}

@@ -80,10 +80,9 @@ fn inherit_logs(parent: &Authority, child: &mut Authority) {
 /// Adds the parent's working directory and grants, where the child has not asked for that very path.
 fn inherit_grants(parent: &Authority, child: &mut Authority, how: Inherit) {
     let Some(most) = how.access() else { return };
-    let (for_reading, others): (Vec<_>, Vec<_>) =
-        parent.grants.iter().partition(|(_, grant)| grant.source == Source::read_only_grant());
-    let (exceptions, others): (Vec<_>, Vec<_>) =
-        others.into_iter().partition(|(_, grant)| grant.source == Source::wider_grant());
+    let (derived, others): (Vec<_>, Vec<_>) = parent.grants.iter().partition(|(_, grant)| {
+        grant.source.is_repeated() || grant.source == Source::read_only_grant_of_entry()
+    });
     for (path, grant) in others.into_iter().filter(|(_, grant)| grant.role == Role::Work) {
         if child.grants.get(path).is_none_or(|own| matches!(own.role, Role::Private(_) | Role::System)) {
             child.grants.insert(
@@ -92,14 +91,14 @@ fn inherit_grants(parent: &Authority, child: &mut Authority, how: Inherit) {
             );
         }
     }
-    for (path, _) in for_reading {
-        if child.grants.get(path).is_none_or(|own| !own.source.is_flag()) {
+    // These depend on the child's entries above them, which the order of paths has settled by then.
+    for (path, grant) in derived {
+        if grant.source == Source::wider_grant() {
+            if let Some(wider) = writable_around(path, parent, child) {
+                child.grants.entry(path.clone()).or_insert(Grant { source: Source::wider_grant(), ..wider });
+            }
+        } else if child.grants.get(path).is_none_or(|own| !own.source.is_flag()) {
             child.grants.insert(path.clone(), child.live_grant(path, Access::Read));
-        }
-    }
-    for (path, _) in exceptions {
-        if let Some(wider) = writable_around(path, parent, child) {
-            child.grants.entry(path.clone()).or_insert(Grant { source: Source::wider_grant(), ..wider });
         }
     }
 }

@@ -35,8 +35,8 @@ use super::profile::{Layer, Profile, Text};
 use super::trace::Trace;
 use super::{Access, Grant, Inherit, Isolation, Policy, Role, Source, Sourced, Unmet};
 use crate::error::{Cannot, Result, error};
+use crate::paths::RealPath;
 use crate::paths::inside::INSIDE_CERTIFICATES;
-use crate::paths::{RealPath, Tree};
 use crate::text::show;
 
 /// `profiles` are the names that `layers` were unfolded from. Inside a sandbox there is a `parent`,
@@ -134,15 +134,7 @@ pub fn resolve_ceiling(mut layers: Vec<Layer>, places: &Places, subject: Subject
 pub fn request_from(parent: &Policy) -> Policy {
     let mut policy = parent.inheritable().into_owned();
     policy.options.inherits_hosts = true;
-    // Such an entry only repeats the one around it, and would outlast a flag that narrows that one.
-    let held = policy.authority.grants.clone();
-    let repeats = |path: &RealPath, grant: &Grant| {
-        let is_alike = |(_, around): (_, &Grant)| (around.role, around.access) == (grant.role, grant.access);
-        grant.source == Source::wider_grant()
-            || grant.source == Source::read_only_grant()
-                && held.covering(&path.join("..")).is_some_and(is_alike)
-    };
-    policy.authority.grants.retain(|path, grant| grant.role != Role::Work && !repeats(path, grant));
+    policy.authority.grants.retain(|_, grant| grant.role != Role::Work && !grant.source.is_repeated());
     if parent.authority.isolation.value == Isolation::Landlock {
         policy.authority.grants.retain(|_, grant| !matches!(grant.role, Role::Private(_)));
         policy.authority.home_copies.clear();

@@ -13,7 +13,6 @@ use crate::policy::resolve::request_from;
 use crate::policy::{Grant, Held, Network, Policy, Role, Source, Sourced};
 use crate::protocol::blob;
 use crate::protocol::call::{Route, Subject};
-use crate::protocol::plan::GrantPlan;
 use crate::supervisor::grants::{Grants, Planned};
 
 pub struct Tree<'a> {
@@ -79,7 +78,7 @@ impl<'a> Tree<'a> {
         takers
     }
 
-    fn offer(&mut self, index: usize, mut subject: Subject, description: &OwnedFd, takers: &mut Vec<usize>) {
+    fn offer(&mut self, index: usize, subject: Subject, description: &OwnedFd, takers: &mut Vec<usize>) {
         let mut fds: Vec<_> = (0..3).map(|_| blob::empty().unwrap()).collect();
         fds.push(description.try_clone().unwrap());
         if let Subject::Path(path, _) = &subject {
@@ -91,9 +90,6 @@ impl<'a> Tree<'a> {
             return;
         }
         takers.push(index);
-        if let Subject::Path(_, access) = &mut subject {
-            *access = blob::unpack::<GrantPlan>(&fds[0]).unwrap().access;
-        }
         for child in index + 1..self.sandboxes.len() {
             if self.sandboxes[child].0 == Some(index) {
                 self.offer(child, subject.clone(), &fds[2], takers);
