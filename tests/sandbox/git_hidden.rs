@@ -37,8 +37,9 @@ fn everyday_commands_work_and_leave_it_as_it_was() {
 fn the_flag_lasts_as_long_as_any_run_hides_the_file() {
     each_caller(|s| {
         checkout(s);
-        let start = |flags| s.sh(flags, "echo ready; read _; git status -s").start();
-        let (first, second) = (start(HIDE), start("--hide secret"));
+        let first = s.sh(HIDE, "echo ready; read _; git status -s").start();
+        // It runs no git, which would leave index.lock behind when it is killed.
+        let second = s.sh("--hide secret", "echo ready; cat").start();
         first.finish().prints("ready");
         assert_eq!(s.host(FLAGGED), "S own\nS secret\n");
         second.kill().dies_by(libc::SIGKILL);
