@@ -18,6 +18,8 @@ use crate::paths::{RealPath, Tree};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Displaced {
     grant: Option<Grant>,
+    /// The entry only keeps the write access that a wider grant gave before the approval.
+    is_repeated: bool,
     /// What hid it, with the exceptions.
     hidden_before: Mask,
     /// The guards that later grants would have put there.
@@ -30,14 +32,17 @@ impl Policy {
     pub fn relay(&mut self, path: &RealPath, before: &Self) {
         let is_new =
             |at: &RealPath| at == path || at.is_below(path) && !before.authority.grants.contains_key(at);
+        let heirs = before.inheritable();
         for (at, grant) in self.authority.grants.iter_mut().filter(|(at, _)| is_new(at)) {
             let hidden = Some(&before.authority.hidden).filter(|hidden| hidden.holds(at).is_some());
             let displaced = Displaced {
-                grant: before.authority.grants.get(at).cloned(),
+                is_repeated: grant.source.is_repeated(),
                 hidden_before: hidden.map(|hidden| hidden.inside(at)).unwrap_or_default(),
                 ..Displaced::default()
             };
-            self.options.relayed.entry(at.clone()).or_insert(displaced);
+            // A second approval of the path must not lift the restriction that the first has become.
+            self.options.relayed.entry(at.clone()).or_insert(displaced).grant =
+                heirs.authority.grants.get(at).cloned();
             grant.source = Source::relayed();
         }
     }
@@ -158,8 +163,9 @@ impl Policy {
             let Some((_, around)) = around else { continue };
             if around.access > own.access {
                 part.grants.insert(path.clone(), Grant { source: Source::live_grant(), ..own.clone() });
-            } else if part.grants.covering(path).is_some_and(|(_, now)| now.access < around.access) {
-                // It is an exception to a restriction that was just put back.
+            } else if self.options.relayed[path].is_repeated
+                && part.grants.covering(path).is_some_and(|(_, now)| now.access < around.access)
+            {
                 part.grants.insert(path.clone(), Grant { source: Source::wider_grant(), ..around.clone() });
             }
         }

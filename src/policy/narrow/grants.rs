@@ -27,8 +27,10 @@ impl Narrowing<'_> {
             }
             // A grant of its directory does not open a socket or a device, so the bound must name it.
             if matches!(grant.role, Role::Socket | Role::Device) {
-                let is_parents_own =
-                    grant.role == Role::Socket && matches!(bound.verdict(path), Verdict::Private(_));
+                let is_relayed = bound.hidden.holds(path).is_some_and(|(_, why)| *why == Source::relayed());
+                let is_parents_own = grant.role == Role::Socket
+                    && matches!(bound.verdict(path), Verdict::Private(_))
+                    && !is_relayed;
                 if is_parents_own || bound.grants.get(path).is_some_and(|held| held.role == grant.role) {
                     grants.insert(path.clone(), Grant { access: Access::Read, ..grant.clone() });
                 } else {
