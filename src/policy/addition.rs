@@ -111,7 +111,7 @@ impl Addition {
         for edge in held.edges().into_iter().filter(|edge| edge.is_below(&self.path)) {
             let had = held.verdict(edge).access();
             let exceeds = |now: &Authority| now.verdict(edge).access() > had.max(Some(self.access));
-            // A profile's entry that was refused lies idle under a guard, which this grant may have lifted.
+            // An entry may lie idle under a guard that this grant has lifted.
             if exceeds(widened) {
                 widened.grants.remove(edge);
             }

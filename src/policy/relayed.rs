@@ -104,7 +104,11 @@ impl Policy {
                 if matches!(bound.verdict(path), Verdict::Private(_))
                     && near.any(|(_, grant)| !is_private(grant))
                 {
-                    bound.authority.hidden.set(path.clone(), true, Source::relayed());
+                    let (own, mut guard) = (&mut bound.authority, Mask::default());
+                    guard.set(path.clone(), true, Source::relayed());
+                    // What the parent holds in there by other entries is still its to hand on.
+                    own.grants.within(path).for_each(|(at, _)| guard.lift(at.clone(), Source::held_before()));
+                    own.hidden = guard.union(&own.hidden);
                 }
                 // A flag that names a part of it gets that part alone.
                 for (part, _) in request.grants.within(path).filter(|(part, _)| is_named(part)) {

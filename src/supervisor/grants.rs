@@ -115,8 +115,9 @@ impl<'a> Grants<'a> {
                 }
                 fill(for_plan, &plan).cannot("write the plan")?;
                 absent.extend(plan::absent(&plan.guards, &plan.steps));
-                alerts
-                    .extend(addition.guards.alerts.keys().filter(|_| plan.access == Access::Write).cloned());
+                // A protected directory may have a writable exception.
+                let is_writable = plan.access.max(addition.access) == Access::Write;
+                alerts.extend(addition.guards.alerts.keys().filter(|_| is_writable).cloned());
             }
             (What::Path(_), _) => return Err(malformed()),
             _ if part == Part::Heir && is_closed => return Ok(Planned::Passed),

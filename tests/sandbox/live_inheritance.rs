@@ -312,3 +312,62 @@ fn a_running_subagent_gets_the_writable_exception_in_a_protected_directory() {
         team.sh("reader", "touch ~/data/conf/local/new").fails_with(EROFS);
     });
 }
+
+#[test]
+fn a_profiles_entry_for_what_was_approved_for_another_stays_refused() {
+    each_caller(|s| {
+        s.write("~/p/data/file", "text");
+        s.write("eager.toml", "extends = ['ci']\npaths.write = ['~/p/data']");
+        let team = Team::new(s, "");
+        team.hire("team", "asker", "");
+        team.ask("asker", "--grant ~/p/data");
+        team.approve(&s.path("~/p/data"));
+        team.hire("team", "middle", "-p ./eager.toml");
+        team.sh("team", "sandbox-run -p ci --cwd ~/p/data -- true")
+            .is_refused(&["does not hold the working directory"]);
+        team.hire("middle", "below", "");
+        team.ask("below", "--grant ~/p");
+        team.approve(&s.path("~/p"));
+        team.sh("below", "cat ~/p/data/file && touch ~/p/data/new").prints("text");
+        for flags in ["", "-p ci"] {
+            team.sh("middle", &format!("sandbox-run {flags} -- cat ~/p/data/file")).fails_with(ENOENT);
+        }
+    });
+}
+
+#[test]
+fn a_second_approval_gives_later_siblings_no_write_access() {
+    each_caller(|s| {
+        s.mkdir("~/p/data/sub");
+        for second in ["~/p/data", "~/p/data/sub"] {
+            let team = Team::new(s, "");
+            team.hire("team", "asker", "");
+            team.ask("asker", "--grant-ro ~/p/data");
+            team.approve(&s.path("~/p/data"));
+            team.host("grant team ~/p").succeeds();
+            team.ask("asker", &format!("--grant {second}"));
+            team.approve(&s.path(second));
+            team.sh("asker", "touch ~/p/data/sub/new").succeeds();
+            team.sh("team", "sandbox-run -- touch ~/p/data/sub/new").fails_with(EROFS);
+            team.top.top.finish().succeeds();
+        }
+    });
+}
+
+#[test]
+fn an_approval_takes_from_later_siblings_no_home_entry_that_lies_in_it() {
+    each_caller(|s| {
+        s.write("~/p/tool/file", "text");
+        s.write("~/p/other", "hunter2");
+        s.write("eager.toml", "extends = ['ci']\npaths.read = ['~/p']\nhome.write = ['p/tool']");
+        let team = Team::new(s, "--home-rw p/tool");
+        team.hire("team", "asker", "");
+        team.ask("asker", "--grant-ro ~/p");
+        team.approve(&s.path("~/p"));
+        let script = "sh -c 'cat ~/p/other ~/p/tool/file; touch ~/p/tool/new'";
+        team.sh("asker", script).succeeds().shows("hunter2");
+        for flags in ["", "-p ./eager.toml"] {
+            team.sh("team", &format!("sandbox-run {flags} -- {script}")).prints("text");
+        }
+    });
+}

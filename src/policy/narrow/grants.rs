@@ -13,6 +13,11 @@ impl Narrowing<'_> {
         asked.filter(|store| self.is_ceiling || self.bound.reach(store) == Some(Access::Write))
     }
 
+    /// Whether the bound has `path` only for another sub-agent, inside a private directory.
+    fn is_relayed(&self, path: &RealPath) -> bool {
+        self.bound.hidden.holds(path).is_some_and(|(_, source)| *source == Source::relayed())
+    }
+
     pub(super) fn grants(&mut self, mut asked: PathMap<Grant>, has_store: bool) -> Result<PathMap<Grant>> {
         let bound = self.bound;
         if !has_store {
@@ -27,10 +32,9 @@ impl Narrowing<'_> {
             }
             // A grant of its directory does not open a socket or a device, so the bound must name it.
             if matches!(grant.role, Role::Socket | Role::Device) {
-                let is_relayed = bound.hidden.holds(path).is_some_and(|(_, why)| *why == Source::relayed());
                 let is_parents_own = grant.role == Role::Socket
                     && matches!(bound.verdict(path), Verdict::Private(_))
-                    && !is_relayed;
+                    && !self.is_relayed(path);
                 if is_parents_own || bound.grants.get(path).is_some_and(|held| held.role == grant.role) {
                     grants.insert(path.clone(), Grant { access: Access::Read, ..grant.clone() });
                 } else {
@@ -44,7 +48,8 @@ impl Narrowing<'_> {
                 Some(_) => self.cut(path, "can only read it", &grant.source)?,
                 None => self.cut(path, "does not hold it", &grant.source)?,
             }
-            if let Some((_, held)) = bound.grants.covering(path) {
+            // An entry that was kept there would take effect when a live grant lifts the guard.
+            if let Some((_, held)) = bound.grants.covering(path).filter(|_| !self.is_relayed(path)) {
                 // Root reads a system directory as any other user would. Granting a path in it
                 // must not give root's own access back.
                 let role =
@@ -112,7 +117,7 @@ impl Narrowing<'_> {
     pub(super) fn check_working_dir(&self, directory: &RealPath, verdict: Verdict<'_>) -> Result<()> {
         let is_lost = match verdict {
             Verdict::Outside | Verdict::Hidden(..) => true,
-            Verdict::Private(_) => self.is_ceiling,
+            Verdict::Private(_) => self.is_ceiling || self.is_relayed(directory),
             _ => false,
         };
         if is_lost && directory.parent().is_some() {
