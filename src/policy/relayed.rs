@@ -101,26 +101,27 @@ impl Policy {
             for path in self.options.relayed.keys().filter(|path| !is_named(path)) {
                 let is_private = |grant: &Grant| matches!(grant.role, Role::Private(_));
                 let mut near = request.grants.within(path).chain(request.grants.covering(path));
-                if matches!(bound.verdict(path), Verdict::Private(_))
-                    && near.any(|(_, grant)| !is_private(grant))
-                {
-                    let (own, mut guard) = (&mut bound.authority, Mask::default());
-                    guard.set(path.clone(), true, Source::relayed());
-                    // What the parent holds in there by other entries is still its to hand on.
-                    own.grants.within(path).for_each(|(at, _)| guard.lift(at.clone(), Source::held_before()));
-                    own.hidden = guard.union(&own.hidden);
-                }
-                // A flag that names a part of it gets that part alone.
+                let is_exposed = matches!(bound.verdict(path), Verdict::Private(_))
+                    && near.any(|(_, grant)| !is_private(grant));
+                let own = &mut bound.authority;
+                // A flag that names a part of it gets that part alone, and not what is hidden inside that.
                 for (part, _) in request.grants.within(path).filter(|(part, _)| is_named(part)) {
                     let (Some(_), Some((_, held))) =
                         (self.verdict(part).access(), self.authority.grants.covering(part))
                     else {
                         continue;
                     };
-                    bound.authority.grants.insert(part.clone(), held.clone());
-                    if bound.authority.hidden.holds(part).is_some() {
-                        bound.authority.hidden.set(part.clone(), false, Source::relayed());
+                    own.grants.insert(part.clone(), held.clone());
+                    if own.hidden.holds(part).is_some() {
+                        own.hidden.lift(part.clone(), Source::relayed());
                     }
+                }
+                if is_exposed {
+                    let mut guard = Mask::default();
+                    guard.set(path.clone(), true, Source::relayed());
+                    // Those parts stay in view, and so does what the parent holds in there by other entries.
+                    own.grants.within(path).for_each(|(at, _)| guard.lift(at.clone(), Source::held_before()));
+                    own.hidden = guard.union(&own.hidden);
                 }
             }
             bound.authority.egress.allow.extend(request.egress.allow.iter().filter(is_held).cloned());

@@ -21,6 +21,7 @@ mod asking;
 mod asking_guards;
 mod asking_hosts;
 mod asking_programs;
+mod asking_siblings;
 mod bounds;
 mod capacity;
 mod ceiling;

@@ -3,7 +3,7 @@
 //!
 //! Some fields are cut for the ceiling alone. A sub-agent's supervisor runs inside its parent, so it
 //! cannot copy a file, pass on a variable, write a log or reach a port that the parent lacks. A
-//! top-level supervisor runs on the host, where nothing would stop it.
+//! top-level supervisor runs on the host, where nothing would stop it. See also [`relayed_files`].
 
 mod child;
 mod egress;
@@ -11,6 +11,7 @@ mod files;
 mod filter;
 mod grants;
 mod limits;
+mod relayed_files;
 #[cfg(test)]
 pub mod tests;
 mod variables;
