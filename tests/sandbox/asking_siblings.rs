@@ -87,3 +87,25 @@ fn a_profile_makes_nothing_in_an_approved_directory() {
         });
     }
 }
+
+#[test]
+fn an_approval_leaves_siblings_the_copies_and_substitutes_that_their_parent_had() {
+    each_caller(|s| {
+        s.write("~/.gitconfig", "[user]\nname = me\n[github]\ntoken = hunter2\n");
+        s.write(
+            "~/.netrc",
+            "machine a.test login me password shared\nmachine b.test login me password hunter2\n",
+        );
+        s.write("~/.tool/login", "copied");
+        s.write("own.toml", "extends = ['dev']\nhome.write = ['.tool/login']\nhome.netrc_hosts = ['a.test']");
+        s.write("eager.toml", "extends = ['./own.toml']\nhome.netrc_hosts = ['b.test']");
+        let approved = ["~/.gitconfig", "~/.netrc", "~/.tool"].map(|path| ("--grant-ro", path));
+        let team = team_with(s, "-p ./own.toml", &approved);
+        let read = "cat ~/.gitconfig ~/.netrc ~/.tool/login";
+        team.sh("asker", read).succeeds().shows("token = hunter2").shows("password hunter2");
+        for flags in ["", "-p ./own.toml", "-p ./eager.toml"] {
+            let sibling = team.sh("team", &format!("sandbox-run {flags} -- {read}"));
+            sibling.succeeds().shows("name = ").shows("shared").shows("copied").never_shows("hunter2");
+        }
+    });
+}

@@ -132,7 +132,8 @@ pub fn resolve_ceiling(mut layers: Vec<Layer>, places: &Places, subject: Subject
 /// The request of a sub-agent that names no profile: its parent's policy, less what inheritance and
 /// narrowing will add anyway.
 pub fn request_from(parent: &Policy) -> Policy {
-    let mut policy = parent.inheritable().into_owned();
+    let inheritable = parent.inheritable();
+    let mut policy = Policy::clone(&inheritable);
     policy.options.inherits_hosts = true;
     policy.authority.grants.retain(|_, grant| grant.role != Role::Work && !grant.source.is_repeated());
     if parent.authority.isolation.value == Isolation::Landlock {
@@ -142,7 +143,7 @@ pub fn request_from(parent: &Policy) -> Policy {
     // It is the parent's copy that a child's starts from, and goes back to.
     policy.authority.home_copies.iter_mut().for_each(|(place, copy)| copy.seed = place.clone());
     // A substitute inside a granted directory is already in the mount that the child inherits.
-    policy.authority.substitutes.retain(|path, _| parent.verdict(path).access().is_none());
+    policy.authority.substitutes.retain(|path, _| inheritable.verdict(path).access().is_none());
     policy.authority.substitutes.remove(Path::new(INSIDE_CERTIFICATES));
     policy.authority.to_make.clear();
     policy.authority.logs.clear();
