@@ -132,8 +132,7 @@ impl Addition {
 impl Authority {
     /// The paths at which access can change, each after those above it.
     fn edges(&self) -> Vec<&RealPath> {
-        let marks = self.hidden.marks().keys().chain(self.protected.marks().keys());
-        self.grants.keys().chain(marks).collect::<BTreeSet<_>>().into_iter().collect()
+        self.grants.keys().chain(self.marked_paths()).collect::<BTreeSet<_>>().into_iter().collect()
     }
 
     /// The entry for `path` once it is granted with `access`. It is never less than the one that covers it now.

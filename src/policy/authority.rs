@@ -97,6 +97,11 @@ impl Authority {
         Verdict::of(&self.grants, &self.hidden, &self.protected, path)
     }
 
+    /// The paths at which `hidden` or `protected` has a mark, whether that guards or lifts.
+    pub fn marked_paths(&self) -> impl Iterator<Item = &RealPath> {
+        self.hidden.marks().keys().chain(self.protected.marks().keys())
+    }
+
     /// The most that the command can hand on at `path`, its own directories included.
     pub fn reach(&self, path: &Path) -> Option<Access> {
         match self.verdict(path) {

@@ -59,6 +59,13 @@ impl<'a> Team<'a> {
         find().unwrap()
     }
 
+    /// Has `run` ask for `path` with `flag`, and approves that by name, as a key store needs.
+    #[track_caller]
+    pub fn give_by_name(&self, run: &str, flag: &str, path: &str) {
+        let request = self.ask(run, &format!("{flag} {path}"));
+        self.host(&format!("approve {request} {path}")).succeeds();
+    }
+
     #[track_caller]
     pub fn approve(&self, target: &str) {
         self.host(&format!("approve {}", id(&self.request(target)))).succeeds();

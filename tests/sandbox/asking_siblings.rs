@@ -8,8 +8,7 @@ fn team_with<'a>(s: &'a Scratch, flags: &str, approved: &[(&str, &str)]) -> Team
     let team = Team::new(s, flags);
     team.hire("team", "asker", "");
     for (flag, path) in approved {
-        let request = team.ask("asker", &format!("{flag} {path}"));
-        team.host(&format!("approve {request} {path}")).succeeds();
+        team.give_by_name("asker", flag, path);
     }
     team
 }

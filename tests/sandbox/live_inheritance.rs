@@ -14,8 +14,7 @@ fn a_key_store_that_was_approved_outlasts_a_wider_grant_and_reaches_no_sibling_b
             make();
             team.hire("team", "asker", "");
             team.hire("team", "sibling", "");
-            let request = team.ask("asker", "--grant-ro ~/.local/share/keyrings");
-            team.host(&format!("approve {request} ~/.local/share/keyrings")).succeeds();
+            team.give_by_name("asker", "--grant-ro", "~/.local/share/keyrings");
             team.host("grant team ~/.local/share --ro").succeeds();
             team.host("grant team ~/.local/share/keyrings --ro").is_refused(&["to team: the run hides"]);
             team.hire("team", "later", "");
@@ -39,8 +38,7 @@ fn a_wider_grant_shows_no_sibling_the_login_that_was_approved_for_another() {
         let (team, read) = (Team::new(s, ""), "cd ~/.local/share; cat plain opencode/auth.json");
         team.hire("team", "asker", "");
         team.hire("team", "sibling", "");
-        let request = team.ask("asker", "--grant-ro ~/.local/share/opencode");
-        team.host(&format!("approve {request} ~/.local/share/opencode")).succeeds();
+        team.give_by_name("asker", "--grant-ro", "~/.local/share/opencode");
         team.host("grant team ~/.local/share --ro").succeeds();
         team.hire("team", "later", "-p ci");
         for holder in ["team", "asker"] {
@@ -139,8 +137,7 @@ fn a_key_store_in_a_writable_grant_is_approved_for_reading_alone() {
         s.write("~/.local/share/keyrings/token", "hunter2");
         s.mkdir("~/.local/share/keyrings/open");
         let team = Team::new(s, "--grant ~/.local/share --unhide ~/.local/share/keyrings/open");
-        let request = team.ask("team", "--grant-ro ~/.local/share/keyrings");
-        team.host(&format!("approve {request} ~/.local/share/keyrings")).succeeds();
+        team.give_by_name("team", "--grant-ro", "~/.local/share/keyrings");
         team.hire("team", "later", "");
         for run in ["team", "later"] {
             team.sh(run, "cd ~/.local/share/keyrings; cat token; touch new")
@@ -157,8 +154,7 @@ fn an_exception_in_an_approved_key_store_is_narrowed_with_the_grant_around_it() 
         each_caller(|s| {
             s.mkdir("~/.local/share/keyrings/open");
             let team = Team::new(s, &format!("{wider} --unhide ~/.local/share/keyrings/open"));
-            let request = team.ask("team", "--grant-ro ~/.local/share/keyrings");
-            team.host(&format!("approve {request} ~/.local/share/keyrings")).succeeds();
+            team.give_by_name("team", "--grant-ro", "~/.local/share/keyrings");
             let touch = "touch ~/.local/share/keyrings/open/new";
             for launcher in ["sandbox-run", "sandbox-run -- sandbox-run"] {
                 team.sh("team", &format!("{launcher} -- {touch}")).succeeds();
@@ -192,8 +188,7 @@ fn files_of_a_key_store_in_a_wider_grant_are_approved_one_by_one() {
         team.hire("team", "asker", "");
         team.hire("team", "sibling", "");
         for name in ["first", "inner/second"] {
-            let request = team.ask("asker", &format!("--grant-ro ~/.local/share/keyrings/{name}"));
-            team.host(&format!("approve {request} ~/.local/share/keyrings/{name}")).succeeds();
+            team.give_by_name("asker", "--grant-ro", &format!("~/.local/share/keyrings/{name}"));
         }
         team.hire("team", "later", "");
         team.hire("asker", "heir", "");
@@ -266,8 +261,7 @@ fn a_key_store_that_is_approved_for_one_subagent_keeps_its_exception_for_the_oth
         s.write("~/.local/share/keyrings/open/file", "text");
         let team = Team::new(s, "--grant ~/.local/share --unhide ~/.local/share/keyrings/open");
         team.hire("team", "asker", "");
-        let request = team.ask("asker", "--grant-ro ~/.local/share/keyrings");
-        team.host(&format!("approve {request} ~/.local/share/keyrings")).succeeds();
+        team.give_by_name("asker", "--grant-ro", "~/.local/share/keyrings");
         team.hire("team", "later", "");
         team.hire("team", "narrowed", "--grant-ro ~/.local/share");
         let script = "cd ~/.local/share/keyrings; cat token open/file; touch open/new";
@@ -283,8 +277,7 @@ fn a_read_only_grant_in_or_of_a_key_stores_exception_changes_nothing_for_subagen
         each_caller(|s| {
             s.mkdir("~/.local/share/keyrings/open/sub");
             let team = Team::new(s, &format!("{wider} --unhide ~/.local/share/keyrings/open"));
-            let request = team.ask("team", "--grant-ro ~/.local/share/keyrings");
-            team.host(&format!("approve {request} ~/.local/share/keyrings")).succeeds();
+            team.give_by_name("team", "--grant-ro", "~/.local/share/keyrings");
             let touch = "touch ~/.local/share/keyrings/open/sub/new";
             for granted in ["open/sub", "open"] {
                 team.host(&format!("grant team ~/.local/share/keyrings/{granted} --ro")).succeeds();

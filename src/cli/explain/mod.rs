@@ -254,7 +254,7 @@ impl Report {
             rule: Some(Rights::Connect),
         });
         fixtures.retain(|_| policy.authority.isolation.value == Isolation::Full);
-        let marks = policy.authority.hidden.marks().keys().chain(policy.authority.protected.marks().keys());
+        let marks = policy.authority.marked_paths();
         let paths: BTreeSet<&RealPath> = policy
             .authority
             .grants

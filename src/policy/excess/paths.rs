@@ -75,8 +75,7 @@ fn boundaries(policy: &Policy) -> impl Iterator<Item = &RealPath> {
     let authority = &policy.authority;
     all_grants(policy)
         .map(|(path, _)| path)
-        .chain(authority.hidden.marks().keys())
-        .chain(authority.protected.marks().keys())
+        .chain(authority.marked_paths())
         .chain(authority.substitutes.keys())
         .chain(authority.home_copies.values().map(|copy| &copy.seed))
 }

@@ -23,7 +23,7 @@ pub fn child_of(parent: &Policy, mut request: Policy) -> Result<Policy> {
     share_equal_limits(&held.limits, &mut asked.limits);
     inherit_logs(held, asked);
     inherit_grants(&inheritable.authority, asked, request.options.inherit_grants.value);
-    relayed_files::cut(&parent.authority, held, &mut request)?;
+    relayed_files::cut(parent, held, &mut request)?;
     // A test builds without the check, to show that the kernel holds by itself.
     if cfg!(skip_narrow) { Ok(request) } else { request.within(Bound::Parent(held)) }
 }

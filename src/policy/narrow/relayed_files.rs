@@ -11,64 +11,96 @@ use crate::policy::{Access, Authority, HomeCopy, Policy, Sink, Source, Sourced};
 const WHY: &str = "the parent holds it only for another sub-agent";
 
 /// Cuts the files for which `parent` has more than `bound`. A flag is the parent's way to hand one on.
-pub(super) fn cut(parent: &Authority, bound: &Authority, request: &mut Policy) -> Result<()> {
-    let is_relayed = |path: &RealPath| parent.verdict(path).access() > bound.verdict(path).access();
-    let is_out_of_reach = |path: &RealPath| is_relayed(path) && bound.verdict(path).access().is_none();
-    let (asked, mut cuts) = (&mut request.authority, Vec::new());
+pub(super) fn cut(parent: &Policy, bound: &Authority, request: &mut Policy) -> Result<()> {
+    if parent.options.relayed.is_empty() {
+        return Ok(());
+    }
+    let mut files = Files { parent: &parent.authority, bound, cuts: Vec::new() };
+    let asked = &mut request.authority;
+    asked.to_make.retain(|path| !files.is_relayed(path));
+    asked.home_copies.retain(|place, copy| files.keep_copy(place, copy));
+    files.cut_substitutes(asked);
+    files.cut_credentials(asked);
+    files.check_logs(asked)?;
+    files.cuts.into_iter().try_for_each(|(path, source)| request.cut(path, WHY, &source))
+}
 
-    asked.to_make.retain(|path| !is_relayed(path));
-    asked.home_copies.retain(|place, copy| {
+struct Files<'a> {
+    parent: &'a Authority,
+    bound: &'a Authority,
+    cuts: Vec<(RealPath, Source)>,
+}
+
+impl Files<'_> {
+    fn is_relayed(&self, path: &RealPath) -> bool {
+        self.parent.verdict(path).access() > self.bound.verdict(path).access()
+    }
+
+    fn is_out_of_reach(&self, path: &RealPath) -> bool {
+        self.is_relayed(path) && self.bound.verdict(path).access().is_none()
+    }
+
+    /// Returns whether the copy stays. One that stays may no longer be written back.
+    fn keep_copy(&mut self, place: &RealPath, copy: &mut HomeCopy) -> bool {
+        if copy.source.is_flag() || !self.is_relayed(&copy.seed) {
+            return true;
+        }
         // The approval covers the parent's own copy of this file, which was there to be inherited.
         let is_alike = |held: &&HomeCopy| (&held.seed, &held.settings) == (&copy.seed, &copy.settings);
-        let held = bound.home_copies.get(place).filter(is_alike);
-        if copy.source.is_flag() || !is_relayed(&copy.seed) {
-            return true;
-        }
-        let is_lost = held.is_none() && is_out_of_reach(&copy.seed);
+        let held = self.bound.home_copies.get(place).filter(is_alike);
+        let is_lost = held.is_none() && self.is_out_of_reach(&copy.seed);
         let can_write = held.is_some_and(|held| held.is_written_back)
-            && parent.verdict(&copy.seed).access() == Some(Access::Write);
+            && self.parent.verdict(&copy.seed).access() == Some(Access::Write);
         if is_lost || copy.is_written_back && !can_write {
             copy.is_written_back = false;
-            cuts.push((place.clone(), copy.source.clone()));
+            self.cuts.push((place.clone(), copy.source.clone()));
         }
         !is_lost
-    });
-    // Without listed machines, the substitute for `.netrc` holds only placeholders.
-    let (netrc, machines) = (asked.home.join(".netrc"), &mut asked.egress.netrc_hosts);
-    let has_logins = machines.iter().any(|machine| !machine.source.is_flag());
-    let is_listed = |held: &Sourced<String>| machines.iter().any(|machine| machine.value == held.value);
-    let lists_the_parents = bound.egress.netrc_hosts.iter().all(is_listed);
-    asked.substitutes.retain(|path, (text, source)| {
-        if !is_out_of_reach(path) || *path == netrc && !has_logins {
-            return true;
-        }
-        // It was made from the approved file. The parent's own, from before that, takes its place.
-        let held = bound.substitutes.get(path).filter(|_| *path != netrc || lists_the_parents);
-        match held {
-            Some((held, _)) => text.clone_from(held),
-            None => cuts.push((path.clone(), source.clone())),
-        }
-        held.is_some()
-    });
-    if has_logins && is_out_of_reach(&netrc) {
-        let is_held = |machine: &Sourced<String>| {
-            bound.egress.netrc_hosts.iter().any(|held| held.value == machine.value)
+    }
+
+    fn cut_substitutes(&mut self, asked: &mut Authority) {
+        let lists = |machines: &[Sourced<String>], one: &Sourced<String>| {
+            machines.iter().any(|machine| machine.value == one.value)
         };
-        machines.retain(|machine| lists_the_parents && is_held(machine));
-    }
-    asked.egress.credentials.retain(|credential| {
-        let (Secret::File(path) | Secret::Netrc(path)) = &credential.value.secret else { return true };
-        let is_lost = !credential.value.is_parents && !credential.source.is_flag() && is_out_of_reach(path);
-        cuts.extend(is_lost.then(|| (path.clone(), credential.source.clone())));
-        !is_lost
-    });
-    for log in asked.logs.iter().filter(|log| !log.source.is_flag() && log.source != Source::parent()) {
-        // A run must not go on without a log that it was to have.
-        if let Sink::File(path) = &log.value
-            && is_relayed(path)
-        {
-            return Err(error!("cannot write the log {path} ({}): {WHY}", log.source));
+        let (bound, netrc, machines) = (self.bound, asked.home.join(".netrc"), &mut asked.egress.netrc_hosts);
+        // Without listed machines, the substitute for `.netrc` holds only placeholders.
+        let has_logins = machines.iter().any(|machine| !machine.source.is_flag());
+        let lists_the_parents = bound.egress.netrc_hosts.iter().all(|held| lists(machines, held));
+        asked.substitutes.retain(|path, (text, source)| {
+            if !self.is_out_of_reach(path) || *path == netrc && !has_logins {
+                return true;
+            }
+            // It was made from the approved file. The parent's own, from before that, takes its place.
+            let held = bound.substitutes.get(path).filter(|_| *path != netrc || lists_the_parents);
+            match held {
+                Some((held, _)) => text.clone_from(held),
+                None => self.cuts.push((path.clone(), source.clone())),
+            }
+            held.is_some()
+        });
+        if has_logins && self.is_out_of_reach(&netrc) {
+            machines.retain(|machine| lists_the_parents && lists(&bound.egress.netrc_hosts, machine));
         }
     }
-    cuts.into_iter().try_for_each(|(path, source)| request.cut(path, WHY, &source))
+
+    fn cut_credentials(&mut self, asked: &mut Authority) {
+        asked.egress.credentials.retain(|Sourced { value, source }| {
+            let (Secret::File(path) | Secret::Netrc(path)) = &value.secret else { return true };
+            let is_lost = !value.is_parents && !source.is_flag() && self.is_out_of_reach(path);
+            self.cuts.extend(is_lost.then(|| (path.clone(), source.clone())));
+            !is_lost
+        });
+    }
+
+    /// A run must not go on without a log that it was to have.
+    fn check_logs(&self, asked: &Authority) -> Result<()> {
+        for log in asked.logs.iter().filter(|log| !log.source.is_flag() && log.source != Source::parent()) {
+            if let Sink::File(path) = &log.value
+                && self.is_relayed(path)
+            {
+                return Err(error!("cannot write the log {path} ({}): {WHY}", log.source));
+            }
+        }
+        Ok(())
+    }
 }

@@ -69,7 +69,7 @@ pub fn lay_out(
         );
     }
     layout.push(INSIDE_STATE, Action::Private { from: run_dir.join("sub") }, Some(Rights::Write));
-    let marks = policy.authority.hidden.marks().keys().chain(policy.authority.protected.marks().keys());
+    let marks = policy.authority.marked_paths();
     let paths: BTreeSet<&RealPath> = policy
         .authority
         .grants

@@ -60,7 +60,7 @@ impl Note {
             authority.grants.iter().filter(|(path, grant)| grant.role == Role::Work && reaches_host(path));
         let added: PathMap<()> =
             work.filter(|(path, _)| !self.tops.contains(*path)).map(|(path, _)| (path.clone(), ())).collect();
-        let marks = authority.hidden.marks().keys().chain(authority.protected.marks().keys());
+        let marks = authority.marked_paths();
         for path in authority.grants.keys().chain(marks).filter(|path| added.covering(path).is_some()) {
             let is_checked = reaches_host(path) && !authority.protected.is_lifted(path);
             self.checked.entry(path.clone()).or_insert(is_checked);
