@@ -91,6 +91,8 @@ pub enum Event {
     Ended(Result<Ending>),
     /// Why init looks at the guards only from time to time. It says so once.
     Polling(Error),
+    /// The command may be running from now on. `Started` comes only after it is, and init may die in between.
+    Starting,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]

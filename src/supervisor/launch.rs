@@ -163,7 +163,7 @@ impl Sandbox {
             proxy,
             observer: None,
             offline: init.pid.filter(|_| is_offline),
-            has_started: false,
+            may_have_started: false,
         };
         let mut ending = supervisor.run(patience).map_err(|error| diagnose::launch(error, &self.policy));
         tracing::debug!("the command has ended");

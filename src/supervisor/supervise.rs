@@ -31,7 +31,7 @@ pub struct Supervisor<'a, 'b> {
     pub observer: Option<Channel>,
     /// Init's id, if the sandbox has no network.
     pub offline: Option<rustix::process::Pid>,
-    pub has_started: bool,
+    pub may_have_started: bool,
 }
 
 fn proxy_ended() -> Error {
@@ -77,14 +77,14 @@ impl Supervisor<'_, '_> {
         match incoming {
             Incoming::Message(Event::Ended(ending), _) => ending.map(Some),
             Incoming::Message(event, fds) => match self.handle(event, fds) {
-                Err(error) if self.has_started => Ok(Some(Ending::Broken(error))),
+                Err(error) if self.may_have_started => Ok(Some(Ending::Broken(error))),
                 handled => handled.map(|()| None),
             },
             Incoming::Nothing => {
                 self.job.follow_stop(self.asking.queries.as_ref());
                 Ok(None)
             }
-            _ if self.has_started => {
+            _ if self.may_have_started => {
                 Ok(Some(Ending::Broken(error!("the sandbox's init died").of_kind(Kind::InitDied))))
             }
             _ => Err(error!("the sandbox's init ended before the command started").of_kind(Kind::InitDied)),
@@ -98,8 +98,8 @@ impl Supervisor<'_, '_> {
             Event::Limited => self.limits.own = fds.pop().map(Channel),
             Event::Used(usage) => self.reporter.usage = usage,
             Event::Observing => self.observer = fds.pop().map(Channel),
+            Event::Starting => self.may_have_started = true,
             Event::Started(mounts) => {
-                self.has_started = true;
                 self.reporter.counters = self.offline.and_then(super::hint::Counters::of);
                 tracing::debug!("started the command; init's mounts took {mounts:.2?}");
                 self.job.hear(&event, fds)?;

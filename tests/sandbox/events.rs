@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 use std::net::TcpListener;
 
-use nix::sys::signal::Signal::SIGTERM;
+use nix::sys::signal::Signal::{SIGKILL, SIGSTOP, SIGTERM};
+use nix::sys::signal::kill;
 use serde_json::{Value, json};
 
 use crate::hosts::{each_caller_on_own_host, on_host};
@@ -289,12 +290,55 @@ fn the_death_of_init_is_told_from_that_of_the_command() {
                 found = run.process_named(victim);
                 found.is_some()
             }));
-            nix::sys::signal::kill(found.unwrap(), nix::sys::signal::SIGKILL).unwrap();
+            kill(found.unwrap(), SIGKILL).unwrap();
             let outcome = run.finish();
             outcome.dies_by(libc::SIGKILL);
             assert_eq!(outcome.stderr.contains("the sandbox's init died"), ending == "broken");
             assert_eq!(report(s)["ending"], ending);
         }
+    });
+}
+
+#[test]
+fn a_command_that_ran_before_init_could_say_so_is_not_reported_as_never_started() {
+    each_caller(|s| {
+        s.host("cp /bin/sh held");
+        // An exec waits until the lease on its file is given up.
+        let lease = r#"$| = 1; $SIG{IO} = sub { print "opened\n" };
+            open F, "held" and fcntl F, Fcntl::F_SETLEASE, F_WRLCK or die $!; print "ready\n"; <STDIN>"#;
+        let mut lease = s.bare_perl(lease).start();
+        let mut run =
+            s.runner("--report ~/report -- ./held -c").arg("echo ran; exec sleep 600").in_background();
+        lease.expect("opened");
+        // Init is waiting for the command's exec, and stops as soon as that is done.
+        let init = run.process_named("sandbox-init").unwrap();
+        kill(init, SIGSTOP).unwrap();
+        lease.finish().succeeds();
+        run.expect("ran");
+        kill(init, SIGKILL).unwrap();
+        run.finish().dies_by(libc::SIGKILL).says("the sandbox's init died");
+        assert_eq!(report(s)["ending"], "broken");
+    });
+}
+
+#[test]
+fn an_init_that_dies_before_the_command_is_a_failed_launch() {
+    each_caller(|s| {
+        // Init starts no command until the log has taken its first line, and this one is full.
+        s.host("mkfifo ~/log");
+        let reader = r#"$| = 1; sysopen F, shift, O_RDWR | O_NONBLOCK or die $!;
+            1 while syswrite F, "x" x 4096; print "ready\n"; <STDIN>"#;
+        let reader = s.bare_perl(reader).arg(s.path("~/log")).start();
+        let run = s.runner("--events ~/log --report ~/report -- echo ran").in_background();
+        assert!(eventually(|| ["sandbox-log", "sandbox-init"]
+            .iter()
+            .all(|it| run.process_named(it).is_some())));
+        let init = run.process_named("sandbox-init").unwrap();
+        kill(init, SIGKILL).unwrap();
+        assert!(eventually(|| !is_alive(init)));
+        reader.finish().succeeds();
+        run.finish().exits(125).says("init ended before the command started").never_shows("ran");
+        assert_eq!(report(s)["ending"], "failed");
     });
 }
 

@@ -16,6 +16,9 @@ pub trait Run {
     /// Runs to the end, which includes the end of its output.
     fn run(&mut self) -> Outcome;
 
+    /// Starts, and waits for nothing.
+    fn in_background(&mut self) -> Running;
+
     /// Starts with a pipe for stdin, and waits for the line `ready` on stdout.
     /// A script goes on from `read _` when the test calls `send` or `finish`.
     fn start(&mut self) -> Running;
@@ -24,12 +27,16 @@ pub trait Run {
 impl Run for Command {
     #[track_caller]
     fn run(&mut self) -> Outcome {
-        Running::spawn(self.process_group(0)).finish()
+        self.in_background().finish()
+    }
+
+    fn in_background(&mut self) -> Running {
+        Running::spawn(self.process_group(0))
     }
 
     #[track_caller]
     fn start(&mut self) -> Running {
-        let mut running = Running::spawn(self.process_group(0).stdin(Stdio::piped()));
+        let mut running = self.stdin(Stdio::piped()).in_background();
         running.expect("ready\n");
         running
     }
