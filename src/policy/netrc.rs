@@ -24,8 +24,12 @@ pub struct Netrc(pub Vec<Entry>);
 impl Netrc {
     pub fn read(path: &Path) -> Result<Self> {
         let text = crate::file::read(path, MAX_BYTES).cannot(format_args!("read {}", show(path)))?;
-        Self::parse(&Zeroizing::new(text))
-            .map_err(|line| error!("{}:{line}: a quotation mark is not closed", show(path)))
+        Self::from_text(&Zeroizing::new(text), path)
+    }
+
+    /// `path` is for the error.
+    pub fn from_text(text: &[u8], path: &Path) -> Result<Self> {
+        Self::parse(text).map_err(|line| error!("{}:{line}: a quotation mark is not closed", show(path)))
     }
 
     /// An error is the number of a line.

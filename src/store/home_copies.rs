@@ -40,12 +40,35 @@ struct Copy {
 
 /// Where a changed copy is saved.
 enum Destination {
-    /// The host's file.
-    Host(RealPath),
+    /// The host's file. For a sub-agent it is the parent's, with where its directory was at the launch.
+    Host(RealPath, Option<Location>),
     /// The project's store.
     Project(RealPath),
     /// A run that cannot write the project has no store, and its copy lasts for that run.
     Nowhere,
+}
+
+/// Tells whether a live grant has been mounted over a directory. That may be an approval for another
+/// sub-agent, and the path then leads to a file which this one was never given.
+struct Location {
+    mount: u64,
+    inode: (u64, u64),
+}
+
+impl Location {
+    fn of_directory_of(file: &RealPath) -> io::Result<Self> {
+        let directory = rustix::fs::open(&*file.join(".."), OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+        let (mount, _) = crate::mounts::calls::mount_of(&directory)?;
+        let found = File::from(directory).metadata()?;
+        Ok(Self { mount, inode: (found.dev(), found.ino()) })
+    }
+
+    fn check(&self, file: &RealPath) -> io::Result<()> {
+        match Self::of_directory_of(file)? {
+            now if now.mount == self.mount || now.inode == self.inode => Ok(()),
+            _ => Err(io::Error::other("a grant has covered it in the parent meanwhile")),
+        }
+    }
 }
 
 impl HomeCopies {
@@ -61,7 +84,14 @@ impl HomeCopies {
         {
             let name = path.strip_prefix(&policy.authority.home).unwrap_or(path.relative()).to_owned();
             let destination = match &policy.authority.project_store {
-                _ if carried.is_written_back => Destination::Host(carried.seed.clone()),
+                _ if carried.is_written_back => {
+                    let location = (policy.authority.depth > 0 && carried.seed.exists())
+                        .then(|| Location::of_directory_of(&carried.seed));
+                    let location = location
+                        .transpose()
+                        .cannot(format_args!("copy {} into the sandbox", carried.seed))?;
+                    Destination::Host(carried.seed.clone(), location)
+                }
                 Some(store) => Destination::Project(store.clone()),
                 None => Destination::Nowhere,
             };
@@ -69,7 +99,7 @@ impl HomeCopies {
             let modified = copy.make(run, &carried.seed)?;
             let place = copy.place().as_os_str().as_bytes().to_vec();
             match (&copy.destination, modified) {
-                (Destination::Host(_), Some(modified)) => host_files.push(HostFile { place, modified }),
+                (Destination::Host(..), Some(modified)) => host_files.push(HostFile { place, modified }),
                 (Destination::Project(store), _) => project_files.push(ProjectFile {
                     place,
                     project_store: store.clone(),
@@ -124,7 +154,7 @@ impl Copy {
 
     fn target(&self) -> Option<RealPath> {
         match &self.destination {
-            Destination::Host(file) => Some(file.clone()),
+            Destination::Host(file, _) => Some(file.clone()),
             Destination::Project(store) => Some(store.join(SAVED).join(&self.name)),
             Destination::Nowhere => None,
         }
@@ -161,7 +191,9 @@ impl Copy {
             if Some(&bytes) != self.base.as_ref() {
                 check(&bytes)?;
                 match &self.destination {
-                    Destination::Host(file) => self.save_to_host(file, &bytes)?,
+                    Destination::Host(file, location) => {
+                        self.save_to_host(file, location.as_ref(), &bytes)?
+                    }
                     Destination::Project(store) => self.save_to_project(store, &bytes)?,
                     Destination::Nowhere => {}
                 }
@@ -175,8 +207,12 @@ impl Copy {
         }
     }
 
-    fn save_to_host(&self, target: &RealPath, bytes: &[u8]) -> io::Result<()> {
+    fn save_to_host(&self, target: &RealPath, location: Option<&Location>, bytes: &[u8]) -> io::Result<()> {
+        let check = || location.map_or(Ok(()), |location| location.check(target));
+        check()?;
         let new = stage(target, bytes)?;
+        // A grant that comes later than this covers the new file too, and the rename then fails.
+        check()?;
         let (current, metadata) = crate::file::read_regular(CWD, target, MAX_BYTES)?;
         if Some(&current) != self.base.as_ref() && current != bytes {
             return Err(io::Error::other("it changed outside meanwhile"));

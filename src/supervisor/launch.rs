@@ -138,14 +138,15 @@ impl Sandbox {
         if needs_record {
             Record::new(&self.policy, argv).write(&run.path)?;
         }
-        handover::start_command(init)?;
-
         let job: Box<dyn Front> = match detached.zip(console) {
             Some((detached, listener)) => {
                 Box::new(Console::new(&init.channel, &run.name, detached, listener)?)
             }
             None => Box::new(JobControl::new(&init.channel, terminal, patience)?),
         };
+        // Last, because an error up to here is reported as a command that never started.
+        handover::start_command(init)?;
+
         let authority = &self.policy.authority;
         let is_offline =
             authority.network.value == Network::None && authority.isolation.value == Isolation::Full;

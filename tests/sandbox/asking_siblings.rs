@@ -88,23 +88,106 @@ fn a_profile_makes_nothing_in_an_approved_directory() {
 }
 
 #[test]
-fn an_approval_leaves_siblings_the_copies_and_substitutes_that_their_parent_had() {
+fn an_approval_leaves_siblings_the_substitutes_that_their_parent_had() {
     each_caller(|s| {
         s.write("~/.gitconfig", "[user]\nname = me\n[github]\ntoken = hunter2\n");
         s.write(
             "~/.netrc",
             "machine a.test login me password shared\nmachine b.test login me password hunter2\n",
         );
-        s.write("~/.tool/login", "copied");
-        s.write("own.toml", "extends = ['dev']\nhome.write = ['.tool/login']\nhome.netrc_hosts = ['a.test']");
+        s.write("own.toml", "extends = ['dev']\nhome.netrc_hosts = ['a.test']");
         s.write("eager.toml", "extends = ['./own.toml']\nhome.netrc_hosts = ['b.test']");
-        let approved = ["~/.gitconfig", "~/.netrc", "~/.tool"].map(|path| ("--grant-ro", path));
-        let team = team_with(s, "-p ./own.toml", &approved);
-        let read = "cat ~/.gitconfig ~/.netrc ~/.tool/login";
+        let team =
+            team_with(s, "-p ./own.toml", &[("--grant-ro", "~/.gitconfig"), ("--grant-ro", "~/.netrc")]);
+        let read = "cat ~/.gitconfig ~/.netrc";
         team.sh("asker", read).succeeds().shows("token = hunter2").shows("password hunter2");
-        for flags in ["", "-p ./own.toml", "-p ./eager.toml"] {
+        for flags in ["", "-p ./own.toml", "-p ./eager.toml", "-p fleet"] {
             let sibling = team.sh("team", &format!("sandbox-run {flags} -- {read}"));
-            sibling.succeeds().shows("name = ").shows("shared").shows("copied").never_shows("hunter2");
+            sibling.succeeds().shows("name = ").shows("shared").never_shows("hunter2");
         }
     });
+}
+
+#[test]
+fn an_approval_of_netrc_changes_no_siblings_logins() {
+    each_caller(|s| {
+        s.write(
+            "~/.netrc",
+            ["a", "b", "c"].map(|it| format!("machine {it}.test login me password {it}-secret\n")).concat(),
+        );
+        for (name, machines) in [("own", "'a.test', 'b.test'"), ("less", "'a.test'"), ("other", "'c.test'")] {
+            s.write(&format!("{name}.toml"), format!("extends = ['dev']\nhome.netrc_hosts = [{machines}]"));
+        }
+        let team = Team::new(s, "-p ./own.toml");
+        team.hire("team", "middle", "");
+        team.hire("middle", "asker", "");
+        let siblings = [
+            ("-p ./less.toml", "a-secret"),
+            ("-p ./other.toml", ""),
+            ("-p ./own.toml --credential a.test", "b-secret"),
+        ];
+        let check = || {
+            for parent in ["team", "middle"] {
+                for (flags, secrets) in siblings {
+                    let script = format!(
+                        "sandbox-run {flags} -- sh -c 'cat ~/.netrc && echo read' | grep -o '.-secret\\|read'"
+                    );
+                    team.sh(parent, &script).prints(format!("{secrets}\nread").trim_start());
+                }
+            }
+        };
+        check();
+        team.give_by_name("asker", "--grant-ro", "~/.netrc");
+        team.sh("asker", "cat ~/.netrc").shows("c-secret");
+        check();
+    });
+}
+
+#[test]
+fn a_link_at_netrc_leads_no_profile_to_an_approved_file() {
+    each_caller(|s| {
+        s.write("~/keys/netrc", "machine a.test login me password hunter2\n");
+        s.write("eager.toml", "extends = ['ci']\nhome.netrc_hosts = ['a.test']");
+        let team = team_with(s, "", &[("--grant-ro", "~/keys")]);
+        team.sh("team", "ln -s keys/netrc ~/.netrc").succeeds();
+        let read = |flags| team.sh("team", &format!("sandbox-run -p ./eager.toml {flags} -- cat ~/.netrc"));
+        read("").never_shows("hunter2");
+        read("--grant-ro ~/keys").shows("hunter2");
+    });
+}
+
+#[test]
+fn a_file_that_covers_the_parents_copy_is_neither_copied_nor_written_back() {
+    for approved in ["~/.tool", "~/.tool/login"] {
+        each_caller(|s| {
+            s.write("~/.tool/login", "old");
+            s.write("copy.toml", "extends = ['dev']\nhome.copy = ['.tool/login']");
+            s.write("write.toml", "extends = ['dev']\nhome.write = ['.tool/login']");
+            let team = team_with(s, "-p ./copy.toml", &[]);
+            team.sh(
+                "team",
+                "sandbox-run -p ./write.toml -- sh -c 'printf new > ~/.tool/login'; cat ~/.tool/login",
+            )
+            .prints("new");
+            team.hire("team", "early", "-p ./write.toml");
+            // The same text as the early sibling's copy began with, so that it sees no change from outside.
+            s.write("~/.tool/login", "new");
+            team.give_by_name("asker", "--grant", approved);
+            team.sh("early", "printf early > ~/.tool/login").succeeds();
+            team.sh("team", "sandbox-run stop early; sandbox-run diff early").shows("+early");
+            assert_eq!(
+                (s.read("~/.tool/login").as_str(), s.host("ls -A ~/.tool").as_str()),
+                ("new", "login\n")
+            );
+
+            team.sh("asker", "printf hunter2 > ~/.tool/login").succeeds();
+            for flags in ["", "-p ./copy.toml", "-p ./write.toml"] {
+                let script = "cat ~/.tool/login; mkdir -p ~/.tool; echo changed > ~/.tool/login; echo ran";
+                team.sh("team", &format!("sandbox-run {flags} -- sh -c '{script}'"))
+                    .shows("ran")
+                    .never_shows("hunter2");
+                assert_eq!(s.read("~/.tool/login"), "hunter2");
+            }
+        });
+    }
 }

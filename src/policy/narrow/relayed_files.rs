@@ -4,9 +4,9 @@
 //! copying such a file, or from lending the secret in one.
 
 use crate::error::{Result, error};
-use crate::paths::RealPath;
+use crate::paths::{RealPath, Tree};
 use crate::policy::egress::Secret;
-use crate::policy::{Access, Authority, HomeCopy, Policy, Sink, Source, Sourced};
+use crate::policy::{Authority, HomeCopy, Policy, Private, Role, Sink, Source, Sourced};
 
 const WHY: &str = "the parent holds it only for another sub-agent";
 
@@ -45,41 +45,36 @@ impl Files<'_> {
         if copy.source.is_flag() || !self.is_relayed(&copy.seed) {
             return true;
         }
-        // The approval covers the parent's own copy of this file, which was there to be inherited.
-        let is_alike = |held: &&HomeCopy| (&held.seed, &held.settings) == (&copy.seed, &copy.settings);
-        let held = self.bound.home_copies.get(place).filter(is_alike);
-        let is_lost = held.is_none() && self.is_out_of_reach(&copy.seed);
-        let can_write = held.is_some_and(|held| held.is_written_back)
-            && self.parent.verdict(&copy.seed).access() == Some(Access::Write);
-        if is_lost || copy.is_written_back && !can_write {
+        // Even if the parent had a copy of its own: the approval covers that, so the path leads to the host's file.
+        let is_lost = self.is_out_of_reach(&copy.seed);
+        if is_lost || copy.is_written_back {
             copy.is_written_back = false;
             self.cuts.push((place.clone(), copy.source.clone()));
         }
         !is_lost
     }
 
+    /// The parent's own substitute, from before the approval, takes the place of what the approved file would give.
     fn cut_substitutes(&mut self, asked: &mut Authority) {
-        let lists = |machines: &[Sourced<String>], one: &Sourced<String>| {
-            machines.iter().any(|machine| machine.value == one.value)
-        };
-        let (bound, netrc, machines) = (self.bound, asked.home.join(".netrc"), &mut asked.egress.netrc_hosts);
-        // Without listed machines, the substitute for `.netrc` holds only placeholders.
-        let has_logins = machines.iter().any(|machine| !machine.source.is_flag());
-        let lists_the_parents = bound.egress.netrc_hosts.iter().all(|held| lists(machines, held));
+        let netrc = asked.home.join(".netrc");
         asked.substitutes.retain(|path, (text, source)| {
-            if !self.is_out_of_reach(path) || *path == netrc && !has_logins {
+            // The resolver has made the one for `.netrc` from the parent's, machine by machine.
+            if !self.is_out_of_reach(path) || *path == netrc {
                 return true;
             }
-            // It was made from the approved file. The parent's own, from before that, takes its place.
-            let held = bound.substitutes.get(path).filter(|_| *path != netrc || lists_the_parents);
+            let held = self.bound.substitutes.get(path);
             match held {
                 Some((held, _)) => text.clone_from(held),
                 None => self.cuts.push((path.clone(), source.clone())),
             }
             held.is_some()
         });
-        if has_logins && self.is_out_of_reach(&netrc) {
-            machines.retain(|machine| lists_the_parents && lists(&bound.egress.netrc_hosts, machine));
+        for (path, held) in self.bound.substitutes.iter().filter(|(path, _)| self.is_out_of_reach(path)) {
+            let around = asked.grants.covering(&path.join(".."));
+            let has_room = around.is_some_and(|(_, grant)| grant.role == Role::Private(Private::Home));
+            if has_room && asked.hidden.holds(path).is_none() && asked.grants.remove(path).is_some() {
+                asked.substitutes.entry(path.clone()).or_insert_with(|| held.clone());
+            }
         }
     }
 

@@ -126,6 +126,7 @@ impl Resolver<'_> {
             Verdict::Granted(_, grant) if listed.is_empty() => Some(grant.source.clone()),
             _ => None,
         };
+        let before_approval = self.before_approval(&trace.real);
         self.withhold(&place, "a stand-in takes its place")?;
         self.policy.authority.links.remove(&place);
         let is_inherited =
@@ -138,7 +139,11 @@ impl Resolver<'_> {
             ));
         }
         let is_needed = trace.found.is_ok() && (whole.is_some() || !listed.is_empty());
-        let netrc = if is_needed { Netrc::read(&trace.real)? } else { Netrc(Vec::new()) };
+        let netrc = match before_approval {
+            _ if !is_needed => Netrc(Vec::new()),
+            Some(text) => Netrc::from_text(&text, &place)?,
+            None => Netrc::read(&trace.real)?,
+        };
         let mut text = Vec::new();
         let mut secrets = Vec::new();
         for credential in withheld {
@@ -181,6 +186,14 @@ impl Resolver<'_> {
         self.policy.authority.hidden.set(place.clone(), false, source.clone());
         self.policy.authority.substitutes.insert(place, (text, source));
         Ok(())
+    }
+
+    /// If the parent holds `file` only for another sub-agent, the text of the substitute that it had there, if any.
+    fn before_approval(&self, file: &RealPath) -> Option<Zeroizing<Vec<u8>>> {
+        let parent = self.parent.filter(|parent| parent.verdict(file).access().is_some())?;
+        let bound = parent.bound_for(&self.policy.authority);
+        let text = || bound.authority.substitutes.get(file).map(|(text, _)| text.clone()).unwrap_or_default();
+        bound.verdict(file).access().is_none().then(|| Zeroizing::new(text()))
     }
 
     /// Keeps a file of the host's from the command. No layer can lift that.

@@ -78,15 +78,7 @@ impl Resolver<'_> {
                     continue;
                 };
                 let is_writable = matches!(self.policy.verdict(&real), Verdict::Granted(at, grant) if *at == real && grant.access == Access::Write)
-                    && self.parent.is_none_or(|parent| {
-                        // What was approved for another sub-agent may cover the parent's own copy.
-                        let had_copy = || {
-                            !source.is_flag()
-                                && parent.authority.home_copies.contains_key(&real)
-                                && parent.inheritable().reach(&real) == Some(Access::Write)
-                        };
-                        parent.reach(&real) == Some(Access::Write) || had_copy()
-                    });
+                    && self.parent.is_none_or(|parent| parent.reach(&real) == Some(Access::Write));
                 // Where the name is a link, the copy takes the link's place, as a rename would.
                 let place = links
                     .into_iter()
