@@ -57,6 +57,10 @@ impl CheckedLogins {
         })
     }
 
+    pub fn directory(&self) -> RealPath {
+        self.file.join("..")
+    }
+
     /// Returns the warning, if there was anything to hold back.
     pub fn hold_back(&self) -> Option<String> {
         let file = &self.file;

@@ -15,7 +15,7 @@ use rustix::io::Errno;
 use tempfile::NamedTempFile;
 
 use super::unsaved::{self, HostFile, ProjectFile};
-use super::{Run, make_private, merge, open_directory};
+use super::{Locations, Run, make_private, merge, open_directory};
 use crate::error::{Cannot, Result, error, reason};
 use crate::paths::RealPath;
 use crate::policy::Policy;
@@ -41,34 +41,11 @@ struct Copy {
 /// Where a changed copy is saved.
 enum Destination {
     /// The host's file. For a sub-agent it is the parent's, with where its directory was at the launch.
-    Host(RealPath, Option<Location>),
+    Host(RealPath, Locations),
     /// The project's store.
     Project(RealPath),
     /// A run that cannot write the project has no store, and its copy lasts for that run.
     Nowhere,
-}
-
-/// Tells whether a live grant has been mounted over a directory. That may be an approval for another
-/// sub-agent, and the path then leads to a file which this one was never given.
-struct Location {
-    mount: u64,
-    inode: (u64, u64),
-}
-
-impl Location {
-    fn of_directory_of(file: &RealPath) -> io::Result<Self> {
-        let directory = rustix::fs::open(&*file.join(".."), OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-        let (mount, _) = crate::mounts::calls::mount_of(&directory)?;
-        let found = File::from(directory).metadata()?;
-        Ok(Self { mount, inode: (found.dev(), found.ino()) })
-    }
-
-    fn check(&self, file: &RealPath) -> io::Result<()> {
-        match Self::of_directory_of(file)? {
-            now if now.mount == self.mount || now.inode == self.inode => Ok(()),
-            _ => Err(io::Error::other("a grant has covered it in the parent meanwhile")),
-        }
-    }
 }
 
 impl HomeCopies {
@@ -85,12 +62,7 @@ impl HomeCopies {
             let name = path.strip_prefix(&policy.authority.home).unwrap_or(path.relative()).to_owned();
             let destination = match &policy.authority.project_store {
                 _ if carried.is_written_back => {
-                    let location = (policy.authority.depth > 0 && carried.seed.exists())
-                        .then(|| Location::of_directory_of(&carried.seed));
-                    let location = location
-                        .transpose()
-                        .cannot(format_args!("copy {} into the sandbox", carried.seed))?;
-                    Destination::Host(carried.seed.clone(), location)
+                    Destination::Host(carried.seed.clone(), Locations::of(policy, [carried.seed.join("..")]))
                 }
                 Some(store) => Destination::Project(store.clone()),
                 None => Destination::Nowhere,
@@ -191,9 +163,7 @@ impl Copy {
             if Some(&bytes) != self.base.as_ref() {
                 check(&bytes)?;
                 match &self.destination {
-                    Destination::Host(file, location) => {
-                        self.save_to_host(file, location.as_ref(), &bytes)?
-                    }
+                    Destination::Host(file, location) => self.save_to_host(file, location, &bytes)?,
                     Destination::Project(store) => self.save_to_project(store, &bytes)?,
                     Destination::Nowhere => {}
                 }
@@ -207,8 +177,11 @@ impl Copy {
         }
     }
 
-    fn save_to_host(&self, target: &RealPath, location: Option<&Location>, bytes: &[u8]) -> io::Result<()> {
-        let check = || location.map_or(Ok(()), |location| location.check(target));
+    fn save_to_host(&self, target: &RealPath, location: &Locations, bytes: &[u8]) -> io::Result<()> {
+        let check = || match location.covered().next() {
+            Some(_) => Err(io::Error::other("a grant has covered it in the parent meanwhile")),
+            None => Ok(()),
+        };
         check()?;
         let new = stage(target, bytes)?;
         // A grant that comes later than this covers the new file too, and the rename then fails.

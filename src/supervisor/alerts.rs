@@ -5,12 +5,13 @@ use crate::paths::{PathMap, RealPath};
 use crate::policy::{Access, Policy, Verdict};
 use crate::store::checked_logins::CheckedLogins;
 use crate::store::watched::{self, Watched};
-use crate::store::{Run, is_placeholder};
+use crate::store::{Locations, Run, is_placeholder};
 
 #[derive(Default)]
 pub struct Alerts {
     watched: Watched,
     run_dir: Option<RealPath>,
+    login_directories: Locations,
 }
 
 impl Alerts {
@@ -30,7 +31,8 @@ impl Alerts {
         if !watched.follows_from_record(if is_recorded { alerts } else { &none }) {
             watched.save(&run.path).cannot(format_args!("write in {}", run.path))?;
         }
-        Ok(Self { watched, run_dir: Some(run.path.clone()) })
+        let login_directories = Locations::of(policy, watched.logins.iter().map(CheckedLogins::directory));
+        Ok(Self { watched, run_dir: Some(run.path.clone()), login_directories })
     }
 
     /// Adds what a live grant has brought.
@@ -73,6 +75,9 @@ impl Alerts {
 
     /// The warnings that are due when the run has ended.
     pub fn report(&mut self) -> Vec<String> {
+        for covered in self.login_directories.covered() {
+            self.watched.logins.retain(|logins| logins.directory() != *covered);
+        }
         std::mem::take(&mut self.watched).finish("during the run")
     }
 }

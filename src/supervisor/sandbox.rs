@@ -110,7 +110,7 @@ impl Sandbox {
             self.nested.as_mut().filter(|(parent, _)| parent.policy != now.policy)
         {
             let before = std::mem::replace(&mut self.policy, narrow::child_of(&now.policy, request.clone())?);
-            self.policy.authority.substitutes = before.authority.substitutes;
+            self.policy.authority.substitutes.extend(before.authority.substitutes);
             *parent = now;
         }
         Ok(())

@@ -153,6 +153,12 @@ fn a_link_at_netrc_leads_no_profile_to_an_approved_file() {
         let read = |flags| team.sh("team", &format!("sandbox-run -p ./eager.toml {flags} -- cat ~/.netrc"));
         read("").never_shows("hunter2");
         read("--grant-ro ~/keys").shows("hunter2");
+
+        s.write("lent.toml", "extends = ['ci']\n[[credentials]]\nhost = 'a.test'");
+        let explain =
+            |flags| team.sh("team", &format!("sandbox-run explain --net proxy -p ./lent.toml {flags}"));
+        explain("").succeeds().shows("only for another sub-agent");
+        explain("--grant-ro ~/keys").succeeds().shows("a.test").never_shows("only for another sub-agent");
     });
 }
 
@@ -190,4 +196,64 @@ fn a_file_that_covers_the_parents_copy_is_neither_copied_nor_written_back() {
             }
         });
     }
+}
+
+#[test]
+fn the_parents_own_flag_for_its_copy_does_not_hand_an_approval_on() {
+    each_caller(|s| {
+        s.write("~/.tool/login", "old");
+        let team = team_with(s, "-p dev --home-rw .tool/login", &[]);
+        team.sh("team", "sandbox-run -- cat ~/.tool/login").prints("old");
+        team.give_by_name("asker", "--grant", "~/.tool");
+        team.sh("asker", "printf hunter2 > ~/.tool/login").succeeds();
+        let script = "cat ~/.tool/login; mkdir -p ~/.tool; echo changed > ~/.tool/login; echo ran";
+        team.sh("team", &format!("sandbox-run -- sh -c '{script}'")).shows("ran").never_shows("hunter2");
+        assert_eq!(s.read("~/.tool/login"), "hunter2");
+    });
+}
+
+#[test]
+fn a_sibling_that_waits_for_a_slot_during_an_approval_keeps_the_parents_substitute() {
+    each_caller(|s| {
+        s.write(
+            "~/.netrc",
+            "machine a.test login me password shared\nmachine b.test login me password hunter2\n",
+        );
+        s.write("own.toml", "extends = ['dev']\nhome.netrc_hosts = ['a.test']");
+        let team = team_with(s, "-p ./own.toml --max-concurrent 2", &[]);
+        team.hire("team", "other", "");
+        let mut queued =
+            team.command("team", "sandbox-run -vv -p fleet -- cat ~/.netrc 2>&1").in_background();
+        queued.expect("waiting for a slot");
+        team.give_by_name("asker", "--grant-ro", "~/.netrc");
+        team.sh("team", "sandbox-run stop other").succeeds();
+        queued.finish().succeeds().shows("password shared").never_shows("hunter2");
+    });
+}
+
+#[test]
+fn a_siblings_end_holds_nothing_back_from_an_approved_directory() {
+    each_caller(|s| {
+        let (logins, armed) = ("~/.local/share/opencode", "git config core.sshCommand dummy");
+        let login = r#"{"https://corp.test":{"type":"wellknown"}}"#;
+        s.write(&format!("{logins}/auth.json"), login);
+        s.host("git init -q ~/work");
+        s.write("own.toml", "extends = ['ci']\nhome.write = ['.local/share/opencode/']");
+        let team = team_with(s, "-p dev", &[]);
+        team.sh("team", &format!("mkdir -p {logins}; git init -q ~/work")).succeeds();
+        let (flags, arm) =
+            ("-p ./own.toml --grant ~/work", format!("git init -q ~/work/new; cd ~/work/new; {armed}"));
+        team.hire("team", "control", flags);
+        team.sh("control", &format!("{arm}; echo '{login}' > {logins}/auth.json")).succeeds();
+        let held = format!("sandbox-run stop control; cat ~/work/new/.git/config {logins}/auth.json");
+        team.sh("team", &held).succeeds().shows("{}").never_shows("= dummy");
+
+        team.hire("team", "early", flags);
+        team.give_by_name("asker", "--grant", logins);
+        team.give_by_name("asker", "--grant", "~/work");
+        s.host(&arm);
+        team.sh("team", "sandbox-run stop early").succeeds().says("were not checked");
+        assert_eq!(s.read(&format!("{logins}/auth.json")), login);
+        assert!(s.read("~/work/new/.git/config").contains("= dummy"));
+    });
 }

@@ -67,6 +67,18 @@ impl Resolver<'_> {
             }
             _ => {}
         }
+        // Narrowing sees only the name, and the proxy would follow a link there.
+        if let Secret::Netrc(path) = &value.secret
+            && self.parent.is_some()
+            && !value.is_parents
+            && !source.is_flag()
+            && self
+                .before_approval(&self.places.tracer.trace(&self.policy.authority.home, path).real)
+                .is_some()
+        {
+            let why = "the parent holds it only for another sub-agent";
+            return self.policy.cut(format_args!("the credential for {target}"), why, &source);
+        }
         let egress = &mut self.policy.authority.egress;
         egress.credentials.retain(|earlier| earlier.value.target != target);
         egress.credentials.push(Sourced { value, source: source.clone() });

@@ -176,6 +176,7 @@ pub fn request_from(parent: &Policy) -> Policy {
         .grants
         .values_mut()
         .map(|grant| &mut grant.source)
+        .chain(policy.authority.home_copies.values_mut().map(|copy| &mut copy.source))
         .chain(settings)
         .chain(rules)
         .chain(ways);

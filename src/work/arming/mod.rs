@@ -29,7 +29,7 @@ use super::tree::Tree;
 use crate::error::{Cannot, Result, reason};
 use crate::paths::RealPath;
 use crate::policy::Policy;
-use crate::store::Run;
+use crate::store::{Locations, Run};
 
 /// How deep sub-agents' runs are looked for in a run's directory.
 const MAX_LEVELS: usize = 32;
@@ -42,6 +42,7 @@ pub struct GitGuard {
     note: Note,
     placeholders: Placeholders,
     flags: Flags,
+    tops: Locations,
 }
 
 impl GitGuard {
@@ -51,6 +52,7 @@ impl GitGuard {
         let host = Host::new().cannot("open the root directory")?;
         guard.placeholders = Placeholders::make(policy, &host);
         guard.note = Note::new(policy);
+        guard.tops = Locations::of(policy, guard.note.tops.iter().cloned());
         match guard.prepare(policy, &host) {
             Ok(()) => Ok(guard),
             Err(error) => {
@@ -69,6 +71,7 @@ impl GitGuard {
             note,
             placeholders: Placeholders::default(),
             flags: Flags::default(),
+            tops: Locations::default(),
         })
     }
 
@@ -105,11 +108,18 @@ impl GitGuard {
             Ok(host) => host,
             Err(cause) => return vec![format!("cannot check the run's repositories: {}", reason(cause))],
         };
+        let mut warnings = Vec::new();
+        for top in self.tops.covered() {
+            self.note.leave_unchecked(top);
+            warnings.push(format!(
+                "a grant has covered {top} in the parent, so the run's repositories there were not checked"
+            ));
+        }
         let mut held = Held::new(&self.run);
         // First, because a setting of the copies may put another file in force.
         inspect::check(&host, &self.store, &self.note, &mut held);
         copies::bring_back(&host, &self.run, &self.note, &self.placeholders, &mut held);
-        let mut warnings = held.into_warnings(&self.name);
+        warnings.extend(held.into_warnings(&self.name));
         end_sub_agents(&self.run, 0);
         warnings.extend(self.release(&host));
         let _ = self.run.unlink(note::FILE.as_ref());

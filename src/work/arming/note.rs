@@ -88,6 +88,14 @@ impl Note {
         }
     }
 
+    /// For a grant whose path no longer leads to what the run could write.
+    pub fn leave_unchecked(&mut self, top: &RealPath) {
+        self.tops.remove(top);
+        self.git_dirs.retain(|git_dir| !git_dir.starts_with(top));
+        self.checked.retain(|path, _| !path.starts_with(top));
+        self.checked.insert(top.clone(), false);
+    }
+
     pub fn is_checked(&self, path: &Path) -> bool {
         self.checked.covering(path).is_some_and(|(_, is_checked)| *is_checked)
     }
