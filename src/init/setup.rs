@@ -151,7 +151,7 @@ pub fn launch(
     };
     // A sandbox with no command is one that lasts, and the spawner would keep a copy of our free pages too.
     sandbox.launch.job.argv.is_empty().then(sys::process::trim_heap);
-    supervisor.send(&Event::Starting, &[]).cannot("reach the supervisor")?;
+    tell(supervisor, &Event::Starting, &[] as &[OwnedFd])?;
     match sandbox.spawn(supervisor, logs, &calls, Some(&descriptors))? {
         Ok(command) => sandbox.command = Some(command),
         // It has no first command.

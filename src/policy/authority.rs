@@ -102,6 +102,11 @@ impl Authority {
         self.hidden.marks().keys().chain(self.protected.marks().keys())
     }
 
+    pub fn is_in_private_home(&self, path: &Path) -> bool {
+        let above = path.parent().and_then(|parent| self.grants.covering(parent));
+        above.is_some_and(|(_, grant)| grant.role == Role::Private(Private::Home))
+    }
+
     /// The most that the command can hand on at `path`, its own directories included.
     pub fn reach(&self, path: &Path) -> Option<Access> {
         match self.verdict(path) {

@@ -14,6 +14,8 @@ use super::mask::Mask;
 use super::{Access, Authority, Grant, Policy, Role, Source, Sourced, Verdict};
 use crate::paths::{RealPath, Tree};
 
+pub(super) const WHY_CUT: &str = "the parent holds it only for another sub-agent";
+
 /// What held at a path before it was relayed.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Displaced {

@@ -4,11 +4,10 @@
 //! copying such a file, or from lending the secret in one.
 
 use crate::error::{Result, error};
-use crate::paths::{RealPath, Tree};
+use crate::paths::RealPath;
 use crate::policy::egress::Secret;
-use crate::policy::{Authority, HomeCopy, Policy, Private, Role, Sink, Source, Sourced};
-
-const WHY: &str = "the parent holds it only for another sub-agent";
+use crate::policy::relayed::WHY_CUT;
+use crate::policy::{Authority, HomeCopy, Policy, Sink, Source, Sourced};
 
 /// Cuts the files for which `parent` has more than `bound`. A flag is the parent's way to hand one on.
 pub(super) fn cut(parent: &Policy, bound: &Authority, request: &mut Policy) -> Result<()> {
@@ -22,7 +21,7 @@ pub(super) fn cut(parent: &Policy, bound: &Authority, request: &mut Policy) -> R
     files.cut_substitutes(asked);
     files.cut_credentials(asked);
     files.check_logs(asked)?;
-    files.cuts.into_iter().try_for_each(|(path, source)| request.cut(path, WHY, &source))
+    files.cuts.into_iter().try_for_each(|(path, source)| request.cut(path, WHY_CUT, &source))
 }
 
 struct Files<'a> {
@@ -70,9 +69,10 @@ impl Files<'_> {
             held.is_some()
         });
         for (path, held) in self.bound.substitutes.iter().filter(|(path, _)| self.is_out_of_reach(path)) {
-            let around = asked.grants.covering(&path.join(".."));
-            let has_room = around.is_some_and(|(_, grant)| grant.role == Role::Private(Private::Home));
-            if has_room && asked.hidden.holds(path).is_none() && asked.grants.remove(path).is_some() {
+            if asked.is_in_private_home(path)
+                && asked.hidden.holds(path).is_none()
+                && asked.grants.remove(path).is_some()
+            {
                 asked.substitutes.entry(path.clone()).or_insert_with(|| held.clone());
             }
         }
@@ -93,7 +93,7 @@ impl Files<'_> {
             if let Sink::File(path) = &log.value
                 && self.is_relayed(path)
             {
-                return Err(error!("cannot write the log {path} ({}): {WHY}", log.source));
+                return Err(error!("cannot write the log {path} ({}): {WHY_CUT}", log.source));
             }
         }
         Ok(())

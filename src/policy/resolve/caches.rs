@@ -107,7 +107,7 @@ impl Resolver<'_> {
             && !self
                 .parent
                 .is_some_and(|parent| parent.authority.grants.get(real).is_some_and(Grant::is_cache))
-            && self.is_in_private_home(real)
+            && self.policy.authority.is_in_private_home(real)
             && self.places.is_hidden_in_home(real)
             && authority.grants.within(real).next().is_none()
             && authority.links.within(real).next().is_none()

@@ -8,6 +8,7 @@ use crate::paths::RealPath;
 use crate::policy::credential_commands::{is_writable, named_files, program, route};
 use crate::policy::egress::{Credential, CredentialTable, PLACEHOLDER, Secret};
 use crate::policy::netrc::{Entry, Netrc};
+use crate::policy::relayed::WHY_CUT;
 use crate::policy::{Source, Sourced, Verdict};
 use crate::text::show;
 
@@ -76,8 +77,7 @@ impl Resolver<'_> {
                 .before_approval(&self.places.tracer.trace(&self.policy.authority.home, path).real)
                 .is_some()
         {
-            let why = "the parent holds it only for another sub-agent";
-            return self.policy.cut(format_args!("the credential for {target}"), why, &source);
+            return self.policy.cut(format_args!("the credential for {target}"), WHY_CUT, &source);
         }
         let egress = &mut self.policy.authority.egress;
         egress.credentials.retain(|earlier| earlier.value.target != target);
@@ -143,7 +143,7 @@ impl Resolver<'_> {
         self.policy.authority.links.remove(&place);
         let is_inherited =
             self.parent.is_some_and(|parent| parent.verdict(&parent.authority.home).access().is_some());
-        if !self.is_in_private_home(&place) || is_inherited {
+        if !self.policy.authority.is_in_private_home(&place) || is_inherited {
             let Some(first) = listed.first() else { return Ok(()) };
             return Err(error!(
                 "home.netrc_hosts ({}) needs the private home, and the host's is granted",

@@ -7,10 +7,9 @@ use rustix::fs::FileType;
 use super::Resolver;
 use super::admit::GrantRequest;
 use crate::error::Result;
-use crate::paths::Tree;
 use crate::policy::profile::{Layer, Text};
 use crate::policy::trace::Trace;
-use crate::policy::{Access, Grant, HomeCopy, Private, Role, Source, Verdict};
+use crate::policy::{Access, Grant, HomeCopy, Role, Source, Verdict};
 
 impl Resolver<'_> {
     /// Follows an entry of one of the `home` lists. None: it names a variable that is unset.
@@ -129,11 +128,6 @@ impl Resolver<'_> {
 
     /// A session has no copies, because its runs would write over each other's.
     fn can_hold_copy(&self, path: &Path) -> bool {
-        self.policy.options.session.is_none() && self.is_in_private_home(path)
-    }
-
-    pub(super) fn is_in_private_home(&self, path: &Path) -> bool {
-        let above = path.parent().and_then(|parent| self.policy.authority.grants.covering(parent));
-        above.is_some_and(|(_, grant)| grant.role == Role::Private(Private::Home))
+        self.policy.options.session.is_none() && self.policy.authority.is_in_private_home(path)
     }
 }
